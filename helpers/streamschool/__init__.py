@@ -1,0 +1,31 @@
+"""Helpers for a notebook course on asynchronous PyTorch.
+
+The public names load on first use, so that the command line starts without importing torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from streamschool.checker import check
+    from streamschool.collectives import all_gather_many
+    from streamschool.ranks import RankError, Ranks
+    from streamschool.trace import record
+    from streamschool.virtual import virtual_gpus
+
+__all__ = ["RankError", "Ranks", "all_gather_many", "check", "record", "virtual_gpus"]
+
+_HOMES = {
+    "RankError": "ranks",
+    "Ranks": "ranks",
+    "all_gather_many": "collectives",
+    "check": "checker",
+    "record": "trace",
+    "virtual_gpus": "virtual",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

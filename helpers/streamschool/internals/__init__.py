@@ -1,0 +1,1 @@
+"""The only home of private torch APIs and of differences between torch versions."""
