@@ -11,7 +11,10 @@ that returned True, a blocking copy, `work.wait()`, a future, and the allocator'
 Times are in seconds from the start of the trace.
 """
 
+import linecache
+import sys
 from dataclasses import dataclass, field
+from os import PathLike
 from typing import Any, Literal, NamedTuple
 
 
@@ -32,6 +35,18 @@ class Source(NamedTuple):
     file: str  # a path, or "Cell In[3]"
     line: int
     text: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return source_at, tuple(self)  # a rank cannot tell that a file is one of the kernel's cells
+
+
+def source_at(file: str, line: int, text: str) -> Source:
+    """A `Source` that names the notebook cell, if `file` is one."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    cell = shell and shell.compile.format_code_name(file)
+    if cell:
+        return Source(" ".join(cell), line, text or linecache.getline(file, line).strip())
+    return Source(file, line, text)
 
 
 class Access(NamedTuple):
@@ -122,3 +137,28 @@ class Trace:
     memory: list[Memory] = field(default_factory=list)
     unseen: list[str] = field(default_factory=list)  # what the recorder could not observe, in plain words
     result: Any = None
+
+    def __repr__(self) -> str:
+        return f"<Trace of {len(self.steps)} steps, {self.label}>"
+
+    @property
+    def label(self) -> str:
+        """Where the trace came from, in the words that every result of the course carries."""
+        return f"{'simulated' if self.simulated else 'measured'} on {self.hardware}"
+
+    @property
+    def lanes(self) -> list[Lane]:
+        """Host threads, then each device's streams, in the order of first use."""
+        used = dict.fromkeys(lane for step in self.steps for lane in (step.host, step.lane))
+        return sorted(used, key=lambda lane: (not lane.is_host, lane.device))
+
+    def to_perfetto(self, path: str | PathLike[str]) -> None:
+        """Write a file that ui.perfetto.dev opens."""
+        from streamschool.trace.perfetto import write_perfetto
+
+        write_perfetto(self, path)
+
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        from streamschool.draw import timeline
+
+        return timeline(self)._repr_mimebundle_(**options)

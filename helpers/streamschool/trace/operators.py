@@ -1,0 +1,113 @@
+"""Which tensors an operator reads and writes."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal
+
+import torch
+
+from streamschool.internals.operators import OpOverload, Parameter, Schema, schema_of
+from streamschool.trace.model import Access
+
+Kind = Literal["compute", "copy", "collective", "sleep"]
+Touch = tuple[torch.Tensor, bool]  # a tensor, and whether it is written
+
+_COPIES = frozenset({"copy_", "_to_copy", "_pin_memory", "_local_scalar_dense"})
+# These look at no element, although their schemas don't say so.
+_TOUCHES_NOTHING = re.compile(
+    r"(new_)?empty(_like|_strided|_permuted)?|record_stream|is_(pinned|same_size|set_to)|set_|resize(_as)?_"
+    r"|_unsafe_view|unsafe_split(_with_sizes)?|_has_\w+|barrier|monitored_barrier_|wait_tensor"
+)
+# These take only a shape, dtype or device from their first argument.
+_IGNORES_SELF = re.compile(r"(zeros|ones|full|rand|randn|randint)_like|new_(zeros|ones|full)")
+_UNDECLARED_WRITERS = frozenset({"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"})
+_COLLECTIVE_NAMES = {
+    "allreduce": "all_reduce",
+    "allreduce_coalesced": "all_reduce (coalesced)",
+    "allgather": "all_gather",
+    "allgather_base": "all_gather",
+    "allgather_coalesced": "all_gather (coalesced)",
+    "allgather_into_tensor_coalesced": "all_gather (coalesced)",
+    "reduce_scatter_base": "reduce_scatter",
+    "reduce_scatter_tensor_coalesced": "reduce_scatter (coalesced)",
+    "alltoall": "all_to_all",
+    "alltoall_base": "all_to_all",
+    "recv_any_source": "recv",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Operator:
+    """An operator's name in a trace, and where its tensors are among its arguments and results."""
+
+    name: str
+    kind: Kind
+    arguments: tuple[tuple[int, str, bool], ...]  # position, keyword, whether it is written
+    results: tuple[int, ...]  # positions of the results that are new tensors
+    returns_tuple: bool
+    training: int | None  # position of the flag without which batch norm leaves its statistics alone
+
+    @property
+    def touches_memory(self) -> bool:
+        """False for views, `empty` and the like, which launch nothing."""
+        return bool(self.arguments or self.results)
+
+    def touched(self, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any = None) -> list[Touch]:
+        """The tensors of one call. A tensor that is both read and written counts as written."""
+        found: list[Touch] = []
+        may_write = self.training is None or args[self.training]
+        for position, keyword, writes in self.arguments:
+            _collect(
+                args[position] if position < len(args) else kwargs.get(keyword), writes and may_write, found
+            )
+        if result is not None:
+            for position in self.results:
+                _collect(result[position] if self.returns_tuple else result, True, found)
+        return found
+
+
+def _collect(value: Any, writes: bool, found: list[Touch]) -> None:
+    if isinstance(value, torch.Tensor):
+        found.append((value, writes))
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            _collect(item, writes, found)
+
+
+@cache
+def describe(func: OpOverload) -> Operator:
+    """What is the same for every call of `func`, as a dispatch mode receives it."""
+    schema = schema_of(func)
+    name, is_collective = schema.name, schema.namespace == "c10d"
+    kind: Kind = "collective" if is_collective else "copy" if name in _COPIES else "compute"
+    arguments = [
+        (position, argument.name, _is_written(schema, argument))
+        for position, argument in enumerate(schema.arguments)
+        if argument.holds_tensors and (argument.written or not argument.aliased)
+    ]
+    results = [at for at, result in enumerate(schema.results) if result.holds_tensors and not result.aliased]
+    is_view = any(argument.aliased and not argument.written for argument in schema.arguments)
+    if _TOUCHES_NOTHING.fullmatch(name) or torch.Tag.inplace_view in func.tags or (is_view and not results):
+        arguments, results = [], []
+    elif _IGNORES_SELF.fullmatch(name):
+        arguments = arguments[1:]
+    elif is_collective:
+        results = []  # the arguments again
+    if is_collective:
+        name = _COLLECTIVE_NAMES.get(name.strip("_"), name.strip("_"))
+    keywords = [argument.name for argument in schema.arguments]
+    training = keywords.index("training") if name in _UNDECLARED_WRITERS else None
+    return Operator(name, kind, tuple(arguments), tuple(results), len(schema.results) > 1, training)
+
+
+def _is_written(schema: Schema, argument: Parameter) -> bool:
+    if schema.namespace == "c10d":  # whose schemas mark nothing as written
+        return schema.name != "send" and argument.name.startswith(("output", "tensors"))
+    return argument.written or (schema.name in _UNDECLARED_WRITERS and argument.name.startswith("running_"))
+
+
+def access(tensor: torch.Tensor, device: str, address: int, writes: bool) -> Access:
+    """The bytes of a strided tensor whose first element is at `address`."""
+    return Access(device, address, tuple(tensor.shape), tensor.stride(), tensor.element_size(), writes)
