@@ -1,0 +1,7 @@
+"""Gather many tensors at once, and time collectives fairly."""
+
+from streamschool.collectives.gather import all_gather_many
+from streamschool.collectives.timing import Timing, time_methods
+from streamschool.internals.gather import all_gather_single
+
+__all__ = ["Timing", "all_gather_many", "all_gather_single", "time_methods"]

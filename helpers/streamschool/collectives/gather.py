@@ -1,0 +1,58 @@
+"""All-gather a list of tensors: small ones packed together, large ones straight into their outputs."""
+
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+
+from streamschool.collectives import routes
+from streamschool.collectives.arguments import agreed_arguments
+from streamschool.collectives.channel import Transfer, channel_of, member_group
+from streamschool.collectives.packing import plan
+
+
+def all_gather_many(
+    tensors: Iterable[torch.Tensor],
+    out: Iterable[torch.Tensor] | None = None,
+    group: dist.ProcessGroup | None = None,
+) -> list[torch.Tensor]:
+    """Return, for each tensor, those of all ranks concatenated along dim 0.
+
+    Every rank of the group passes the same shapes and dtypes, or all raise ValueError before any data moves.
+    The host waits for the other hosts. On NCCL the gather is then only enqueued, on the current stream.
+    """
+    group = member_group(group)
+    channel = channel_of(group)
+    rank, world_size = channel.rank, channel.world_size
+    inputs, outputs, signature = agreed_arguments(tensors, out, channel)
+    if not inputs:
+        return outputs
+
+    device = inputs[0].device
+    route = routes.choose_route(group, channel, device)
+    direct, packs = plan(signature.specs, route.pack_below, routes.STAGING_BYTES // world_size)
+    with torch.inference_mode():  # no autograd, and inference tensors are writable too
+        transfers = [_direct_transfer(inputs[index], outputs[index], rank, world_size) for index in direct]
+        widest = max((pack.nbytes for pack in packs), default=0)
+        staging = torch.empty(world_size * widest, dtype=torch.uint8, device=device)
+        for pack in packs:
+            rows = staging[: world_size * pack.nbytes].view(world_size, -1)
+            pack.copy_in(inputs, rows[rank])
+            route.gather([Transfer(rows[rank], rows), *transfers])
+            pack.copy_out(rows, outputs)
+            transfers = []  # they went with the first pack
+        if transfers:
+            route.gather(transfers)
+    return outputs
+
+
+def _direct_transfer(tensor: torch.Tensor, output: torch.Tensor, rank: int, world_size: int) -> Transfer:
+    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        # Its memory is not its values. Lay them out in its slice of the output, which costs no extra memory.
+        tensor = output.view(world_size, *tensor.shape)[rank].copy_(tensor)
+    return Transfer(_as_bytes(tensor), _as_bytes(output).view(world_size, -1))
+
+
+def _as_bytes(contiguous: torch.Tensor) -> torch.Tensor:
+    # Not view(-1), which keeps the arbitrary stride of a single element.
+    return contiguous.as_strided([contiguous.numel()], [1]).view(torch.uint8)

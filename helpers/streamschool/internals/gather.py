@@ -1,0 +1,29 @@
+"""What the all-gather code needs from torch.distributed that is private, or was renamed in 2.13."""
+
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import AllgatherOptions
+
+_RENAMED = hasattr(dist, "all_gather_single")
+
+all_gather_single = getattr(dist, "all_gather_single" if _RENAMED else "all_gather_into_tensor")
+coalescing_manager = dist._coalescing_manager
+
+
+def all_gather_grouped(
+    group: dist.ProcessGroup, outputs: list[torch.Tensor], inputs: list[torch.Tensor]
+) -> None:
+    """Enqueue one launch on the current stream. Unlike the coalescing manager, it keeps no state in Python."""
+    options = AllgatherOptions()
+    options.asyncOp = False
+    launch = getattr(group, "all_gather_single_coalesced" if _RENAMED else "allgather_into_tensor_coalesced")
+    if work := launch(outputs, inputs, options):
+        work.wait()
+
+
+def timeout_of(group: dist.ProcessGroup) -> timedelta:
+    backend = group._get_backend(group._device_types[0])
+    backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it
+    return backend.options._timeout
