@@ -1,0 +1,80 @@
+"""Exercises: a check that explains what is wrong with an attempt, and never stops "Run All"."""
+
+import signal
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from streamschool.course.kit.display import GREEN, ORANGE, show_badge
+from streamschool.course.outputs import Verdict
+
+TIME_LIMIT = 60.0  # seconds, after which an attempt counts as hung
+
+
+class _OutOfTime(BaseException):
+    """Not an `Exception`, so that the attempt's own handlers let it through."""
+
+
+@contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    def expire(*_: object) -> None:
+        raise _OutOfTime
+
+    previous = signal.signal(signal.SIGALRM, expire)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+def _explain(error: BaseException) -> str:
+    """A failed assert's own words; for any other error, also the line of a cell that led to it."""
+    if isinstance(error, AssertionError) and str(error):
+        return str(error)
+    if isinstance(error, NotImplementedError) and not str(error):
+        return "Nothing is written yet."
+    frames = [frame for frame in traceback.walk_tb(error.__traceback__) if _in_a_cell(frame[0])]
+    where = "".join(f"\nat: {frame.line}" for frame in traceback.StackSummary.extract(iter(frames[-1:])))
+    if isinstance(error, _OutOfTime):
+        return f"Stopped, because it had not finished after {TIME_LIMIT:g} s.{where}"
+    return f"{type(error).__name__}: {error}{where}"
+
+
+def _in_a_cell(frame: Any) -> bool:
+    return frame.f_globals.get("__name__") == "__main__"
+
+
+@dataclass(frozen=True)
+class Exercise:
+    """A check. It takes the reader's work, and fails by an `assert` whose message says what is missing."""
+
+    check: Callable[..., str | None]
+
+    def attempt(self, *args: Any, **kwargs: Any) -> None:
+        """Check the reader's work and show the verdict."""
+        try:
+            with _time_limit(TIME_LIMIT):
+                praise = self.check(*args, **kwargs)
+        except (Exception, SystemExit, _OutOfTime) as error:
+            self._show("attempt", False, _explain(error))
+        else:
+            self._show("attempt", True, praise or "")
+
+    def solution(self, *args: Any, **kwargs: Any) -> None:
+        """Check the course's own answer. A failure is a fault in the lesson, so it raises."""
+        self._show("solution", True, self.check(*args, **kwargs) or "")
+
+    def _show(self, role: str, passed: bool, detail: str) -> None:
+        name = self.check.__name__
+        word = "our solution passes" if role == "solution" else "solved" if passed else "not solved yet"
+        verdict = Verdict(name, role, passed)._asdict()
+        show_badge(word, GREEN if passed else ORANGE, name.replace("_", " "), detail, verdict=verdict)
+
+
+def exercise(check: Callable[..., str | None]) -> Exercise:
+    """Make an exercise, named after `check`. What `check` returns is shown when it passes."""
+    return Exercise(check)
