@@ -1,0 +1,62 @@
+"""The counters behind `torch.cuda.memory_stats`."""
+
+from dataclasses import asdict, dataclass
+
+POOLS = ("all", "small_pool", "large_pool")
+NAMES = (
+    *("allocation", "active", "segment", "inactive_split"),
+    *("allocated_bytes", "active_bytes", "reserved_bytes", "inactive_split_bytes", "requested_bytes"),
+)
+
+
+@dataclass(slots=True)
+class Stat:
+    current: int = 0
+    peak: int = 0
+    allocated: int = 0
+    freed: int = 0
+
+    def add(self, amount: int) -> None:
+        self.current += amount
+        if amount < 0:
+            self.freed -= amount
+        else:
+            self.allocated += amount
+            if self.current > self.peak:
+                self.peak = self.current
+
+
+class Stats:
+    def __init__(self) -> None:
+        self.stats = {name: {pool: Stat() for pool in POOLS} for name in NAMES}
+        self.counts = dict.fromkeys(
+            ["num_alloc_retries", "num_ooms", "num_sync_all_streams", "num_device_alloc", "num_device_free"],
+            0,
+        )
+
+    def add(self, name: str, pool: str, amount: int) -> None:
+        by_pool = self.stats[name]
+        by_pool["all"].add(amount)
+        by_pool[pool].add(amount)
+
+    def current(self, name: str) -> int:
+        return self.stats[name]["all"].current
+
+    def reset_peaks(self) -> None:
+        for by_pool in self.stats.values():
+            for stat in by_pool.values():
+                stat.peak = stat.current
+
+    def reset_accumulated(self) -> None:
+        self.counts = dict.fromkeys(self.counts, 0)
+        for by_pool in self.stats.values():
+            for stat in by_pool.values():
+                stat.allocated = stat.freed = 0
+
+    def nested(self) -> dict:
+        """As `torch.cuda.memory_stats_as_nested_dict`."""
+        stats = {
+            name: {pool: asdict(stat) for pool, stat in by_pool.items()}
+            for name, by_pool in self.stats.items()
+        }
+        return stats | self.counts
