@@ -1,0 +1,151 @@
+"""Collect the evidence from a failed call while its ranks still live, and raise it as one message."""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from multiprocessing.connection import wait
+from typing import Any, Literal, NamedTuple, NoReturn
+
+from streamschool.ranks import wire
+from streamschool.ranks.cells import shorten_paths
+from streamschool.ranks.collectives_log import Log
+from streamschool.ranks.divergence import first_divergence, name_ranks
+from streamschool.ranks.errors import RankError
+from streamschool.ranks.process import RankProcess
+from streamschool.ranks.stacks import STACK_SIGNAL, format_stack
+
+_ANSWER_TIME = 0.3  # a rank that holds the GIL, or is stopped, never answers
+
+
+class Failure(NamedTuple):
+    kind: Literal["raised", "died", "diverged", "timeout", "interrupted"]
+    rank: int | None = None
+    summary: str = ""
+    traceback: str = ""
+    cause: BaseException | None = None
+
+
+@dataclass
+class Call:
+    """One round trip to the ranks, and what has come back so far."""
+
+    name: str
+    timeout: float
+    expected: int  # results
+    classes: Sequence[type] = ()
+    on_publish: Callable[[int, Any], object] | None = None
+    results: dict[int, Any] = field(default_factory=dict)
+    logs: dict[int, Log] = field(default_factory=dict)  # of the ranks whose function has returned
+    failure: Failure | None = None
+
+
+def explain(call: Call, processes: list[RankProcess], sources: Mapping[str, list[str]]) -> NoReturn:
+    failure = call.failure
+    assert failure
+    busy = [process for process in processes if process.rank not in call.logs]
+    rank, details = failure.rank, []
+    # After a rank's own error, its peers wait for it: their being out of step is no news.
+    from_backend = failure.kind == "raised" and any(
+        word in failure.summary.lower() for word in ("gloo", "nccl")
+    )
+    dump = ""
+    if failure.kind == "died":
+        dead = next(process for process in processes if process.rank == rank)
+        dump = _read_stack(dead, time.monotonic() + _ANSWER_TIME)
+    aborted = "Fatal Python error: Aborted" in dump
+    divergence = None
+    if failure.kind not in ("raised", "died") or from_backend or aborted:
+        divergence = first_divergence(call.logs | _ask_for_logs(busy))
+
+    match failure.kind:
+        case "raised":
+            headline = f"rank {rank} {failure.summary}"
+            details.append(shorten_paths(failure.traceback).rstrip())
+        case "died":
+            if not aborted:
+                wait([dead.channel], _ANSWER_TIME)  # let it die of its own signal
+            dead.kill()
+            headline = f"rank {rank} {_describe_exit(-signal.SIGABRT if aborted else dead.exit_code(2))}"
+            if stack := format_stack(dump, sources):
+                details.append(f"It was at:\n{stack}")
+        case "diverged":
+            headline = f"{call.name} returned, but its collectives did not match"
+        case _:
+            what = (
+                "was interrupted" if failure.kind == "interrupted" else f"timed out after {call.timeout:g} s"
+            )
+            headline = f"{call.name} {what}"
+            details += _whereabouts(call, processes, sources)
+    if divergence:
+        headline += f" (first mismatch: {divergence.headline})"
+        details.insert(0, divergence.table)
+        rank = divergence.rank if divergence.rank is not None else rank
+
+    for process in processes:
+        process.finish_output()
+    message = "\n\n".join([headline, *filter(None, details)])
+    if failure.kind == "interrupted":
+        print(message, file=sys.stderr, flush=True)
+        raise KeyboardInterrupt from None
+    raise RankError(message, rank) from failure.cause
+
+
+def _describe_exit(code: int | None) -> str:
+    if code is None:
+        return "is gone, and so is the process that started it"
+    if code >= 0:
+        return f"exited with code {code}"
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    hint = ", which the system sends when memory runs out" if -code == signal.SIGKILL else ""
+    return f"was killed by {name} ({signal.strsignal(-code)}){hint}"
+
+
+def _ask_for_logs(processes: list[RankProcess]) -> dict[int, Log]:
+    logs = {}
+    deadline = time.monotonic() + _ANSWER_TIME
+    for process in processes:
+        with contextlib.suppress(OSError):
+            process.probe.sendall(b"?")
+    for process in processes:
+        process.probe.settimeout(max(deadline - time.monotonic(), 0.01))
+        with contextlib.suppress(OSError, EOFError):
+            logs[process.rank], _ = wire.unpack(wire.receive(process.probe)[1])
+    return logs
+
+
+def _whereabouts(call: Call, processes: list[RankProcess], sources: Mapping[str, list[str]]) -> list[str]:
+    """Where each rank is. Ranks in the same place share a paragraph."""
+    running = [process for process in processes if process.rank not in call.results and process.pid]
+    for process in running:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process.pid, STACK_SIGNAL)  # type: ignore[arg-type]
+    deadline = time.monotonic() + _ANSWER_TIME
+    places: dict[str, list[int]] = {}
+    for process in processes:
+        if process.rank in call.results:
+            place = "returned."
+        elif process in running and (stack := format_stack(_read_stack(process, deadline), sources)):
+            waits = (
+                "returned; waiting for the GPU or the other ranks"
+                if process.rank in call.logs
+                else "still at"
+            )
+            place = f"{waits}:\n{stack}"
+        else:
+            place = "gave no stack: stopped, or not in the function."
+        places.setdefault(place, []).append(process.rank)
+    return [f"{name_ranks(ranks)} {place}" for place, ranks in places.items()]
+
+
+def _read_stack(process: RankProcess, deadline: float) -> str:
+    """faulthandler writes a few bytes at a time, and the main thread's outermost frame last."""
+    dump = b""
+    while b"in become_rank" not in dump and wait([process.stacks], max(deadline - time.monotonic(), 0.01)):
+        if not (data := process.stacks.recv(1 << 16)):
+            break
+        dump += data
+    return dump.decode(errors="replace")

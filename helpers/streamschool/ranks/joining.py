@@ -1,0 +1,100 @@
+"""In a rank: take a device and join the process group."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from streamschool.ranks.plan import Placement, Plan
+
+# Each call has a deadline in the kernel, which explains a hang better than a backend's own timeout does.
+NO_TIMEOUT = timedelta(days=7)
+
+
+@contextlib.contextmanager
+def joined(plan: Plan) -> Iterator[tuple[Placement, torch.device]]:
+    store = _store(plan)
+    kind = plan.device
+    if kind == "auto":
+        kind = "cuda" if plan.backend == "nccl" or torch.cuda.is_available() else "cpu"
+    backend = plan.backend or ("gloo" if kind == "cpu" else "nccl")
+    if kind == "virtual":
+        from streamschool.virtual.distributed import virtual_rank
+
+        with virtual_rank(store, plan.rank, plan.world_size, backend, NO_TIMEOUT):
+            device = torch.device("cuda", torch.cuda.current_device())
+            yield Placement(kind, backend, False, "virtual GPUs"), device
+        return
+
+    device, shares_card, hardware = torch.device("cpu"), False, "the CPU"
+    if kind == "cuda":
+        device, cards = _take_gpu(plan, store)
+        shares_card = cards < plan.world_size
+        name = torch.cuda.get_device_name(device)
+        hardware = f"one {name}" if cards == 1 else f"{cards} x {name}"
+        if shares_card:
+            hardware += f", shared by {plan.world_size} ranks"
+            # NCCL refuses two ranks on one card unless it takes them for two hosts, which then talk over
+            # sockets. NVIDIA does not support this; the call's deadline covers the risk of a hang.
+            os.environ.update(
+                NCCL_HOSTID=f"streamschool-{plan.rank}",
+                NCCL_NET="Socket",
+                NCCL_NET_PLUGIN="none",
+                NCCL_IB_DISABLE="1",
+                NCCL_MNNVL_ENABLE="0",
+            )
+    dist.init_process_group(
+        backend,
+        store=store,
+        rank=plan.rank,
+        world_size=plan.world_size,
+        timeout=NO_TIMEOUT,
+        device_id=device if backend == "nccl" else None,
+    )
+    yield Placement(kind, backend, shares_card, hardware), device
+
+
+def _store(plan: Plan) -> dist.Store:
+    """A file, or torchrun's own store: neither makes us listen on a port."""
+    if plan.store_file:
+        return dist.FileStore(plan.store_file, -1)
+    agent = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False)
+    return dist.PrefixStore(plan.group_name, agent)
+
+
+def _take_gpu(plan: Plan, store: dist.Store) -> tuple[torch.device, int]:
+    """This rank's GPU, and how many different cards the ranks use."""
+    if reason := _why_no_cuda():
+        raise RuntimeError(f'CUDA was requested, but {reason}. device="virtual" and "cpu" need no GPU.')
+    device = torch.device("cuda", plan.local_rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    # Compare the cards themselves: a scheduler may show each rank a different one as cuda:0.
+    store.set(f"card/{plan.rank}", str(torch.cuda.get_device_properties(device).uuid))
+    return device, len({store.get(f"card/{rank}") for rank in range(plan.world_size)})
+
+
+def _why_no_cuda() -> str | None:
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} is a build without CUDA"
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+            return f"with CUDA_VISIBLE_DEVICES={visible!r} it did not start ({error})"
+        return f"it did not start ({error})"
+    return None
+
+
+def adopt_surroundings(plan: Plan) -> None:
+    """Look like a process that the kernel started just now, not like a copy of the server."""
+    os.environ.clear()
+    os.environ.update(plan.environment)
+    torch.default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(1 if plan.in_job else max(1, torch.get_num_threads() // plan.world_size))

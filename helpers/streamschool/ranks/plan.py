@@ -1,0 +1,63 @@
+"""What the kernel tells a fresh rank, and what the rank answers."""
+
+import itertools
+import os
+import socket
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from streamschool.ranks.collectives_log import KEPT
+from streamschool.ranks.job import Job
+
+RENDEZVOUS = "STREAMSCHOOL_RENDEZVOUS"
+
+_job_groups = itertools.count()
+
+
+class Plan(NamedTuple):
+    rank: int
+    world_size: int
+    local_rank: int
+    in_job: bool
+    device: str
+    backend: str | None
+    environment: dict[str, str]
+    group_name: str
+    store_file: str | None  # None: meet in torchrun's store
+    setup: Callable[[], object] | None
+
+
+class Placement(NamedTuple):
+    device: str
+    backend: str
+    shares_card: bool
+    hardware: str
+
+
+def rank_defaults(rank: int, world_size: int, job: Job | None) -> Mapping[str, str]:
+    """The variables that a rank gets on top of the kernel's."""
+    variables = {
+        "RANK": str(rank),
+        "WORLD_SIZE": str(world_size),
+        "LOCAL_RANK": str(job.local_rank if job else rank),
+        "TORCH_FR_BUFFER_SIZE": str(KEPT),
+    }
+    if not job:  # a cluster knows its own network best
+        loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+        variables |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "NCCL_RAS_ENABLE": "0"}
+    return variables
+
+
+def meeting_place(job: Job) -> tuple[str, str | None]:
+    """A name and a store file on which all the job's kernels agree, since they run the same cells."""
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    name = f"streamschool-{attempt}-{os.environ.get('STREAMSCHOOL_LESSON', '')}-{next(_job_groups)}"
+    if job.launcher == "torchrun" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return name, None
+    if RENDEZVOUS not in os.environ:
+        raise RuntimeError(
+            f"The processes of this {job.launcher} job have nowhere to meet. Set {RENDEZVOUS} to a new, "
+            "empty directory that every node can write to, as the scripts in launchers/ do."
+        )
+    return name, str(Path(os.environ[RENDEZVOUS], name))

@@ -1,0 +1,78 @@
+"""The process that ranks are forked from, so that the kernel never is.
+
+It is a fresh interpreter that has imported torch and run nothing, which makes a fork safe and quick. It also
+cleans up: a rank is killed when the kernel lets go of its lifeline, and everything goes when the kernel does.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+import shutil
+import signal
+import socket
+import sys
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+
+FORK, PRELOAD_COMPILER = b"f", b"c"
+
+
+def serve(requests: socket.socket, kernel: int) -> None:
+    gc.disable()  # importing torch makes no garbage, and looking for some takes a fifth of the time
+    import torch.multiprocessing
+
+    from streamschool.ranks import worker
+
+    def become_rank(lifeline: socket.socket, descriptors: list[int]) -> None:
+        for inherited in (requests, lifeline, *ranks):
+            inherited.close()
+        os.setpgid(0, 0)  # whatever the rank starts ends with it
+        gc.enable()
+        worker.main(*descriptors)
+
+    ranks: dict[socket.socket, BaseProcess] = {}
+    try:
+        while os.getppid() == kernel:  # a fork of the kernel may hold `requests` open after its death
+            for ready in wait([*ranks, requests], timeout=1):
+                assert isinstance(ready, socket.socket)
+                if ready is not requests:
+                    _end(ranks.pop(ready), ready)
+                    continue
+                request, descriptors, _, _ = socket.recv_fds(requests, 1, 8)
+                if request == FORK:
+                    lifeline = socket.socket(fileno=descriptors.pop())
+                    gc.freeze()  # a rank's collector would otherwise copy every page that it shares with us
+                    context = torch.multiprocessing.get_context("fork")
+                    ranks[lifeline] = context.Process(target=become_rank, args=(lifeline, descriptors))
+                    ranks[lifeline].start()
+                    for descriptor in descriptors:
+                        os.close(descriptor)
+                elif request == PRELOAD_COMPILER:
+                    importlib.import_module("torch._dynamo")
+                else:
+                    return
+    finally:
+        for lifeline, rank in ranks.items():
+            _end(rank, lifeline)
+
+
+def _end(rank: BaseProcess, lifeline: socket.socket) -> None:
+    """Kill a rank and its children, and report its exit code. SIGKILL cannot be ignored or deferred."""
+    assert rank.pid
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(rank.pid, signal.SIGKILL)
+    rank.kill()
+    rank.join()
+    with lifeline, contextlib.suppress(OSError):
+        lifeline.sendall(str(rank.exitcode).encode())
+    rank.close()
+
+
+def main() -> None:
+    descriptor, kernel, folder = sys.argv[1:]
+    try:
+        serve(socket.socket(fileno=int(descriptor)), int(kernel))
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)

@@ -1,0 +1,187 @@
+"""Values on their way between the kernel and a rank, over a socket pair.
+
+Code from cells travels by value, with its source. The bytes of tensors and arrays go straight from their
+memory into the socket and out into their new memory, so nothing is held in shared memory.
+"""
+
+import ctypes
+import io
+import linecache
+import marshal
+import mmap
+import os
+import pickle
+import socket
+import struct
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+import cloudpickle
+
+from streamschool.ranks import state
+from streamschool.ranks.cells import display_name, remember_source
+
+_LENGTH = struct.Struct("Q")
+
+
+@dataclass
+class Parcel:
+    """A pickled value, which can be received before the code that it needs may be loaded."""
+
+    pickled: bytes = b""
+    storages: list[Any] = field(default_factory=list)
+    buffers: list[Any] = field(default_factory=list)
+    sources: dict[str, list[str]] = field(default_factory=dict)
+    surroundings: tuple[str, list[str]] = field(default_factory=lambda: (os.getcwd(), sys.path))
+
+
+class _Packer(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO, parcel: Parcel, known: Sequence[type], code_allowed: bool) -> None:
+        super().__init__(file, protocol=5, buffer_callback=lambda buffer: parcel.buffers.append(buffer.raw()))
+        self.parcel = parcel
+        self.known = {id(cls): index for index, cls in enumerate(known)}
+        self.code_allowed = code_allowed
+        self.classes: list[type] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        if id(obj) in self.known:
+            return _known_class, (self.known[id(obj)],)
+        if isinstance(obj, CodeType):
+            if not self.code_allowed:
+                raise TypeError(f"{obj.co_qualname} is code, which is never sent between a job's processes")
+            return marshal.loads, (marshal.dumps(self._renamed(obj)),)  # cloudpickle drops the file name
+        if torch := sys.modules.get("torch"):
+            if isinstance(obj, torch.Tensor) and obj.is_cuda and not hasattr(obj, "__tensor_flatten__"):
+                is_parameter = isinstance(obj, torch.nn.Parameter)
+                return _from_gpu, (obj.detach().cpu(), obj.requires_grad, is_parameter)
+            if isinstance(obj, torch.TypedStorage):
+                return self._reduce_storage(obj)
+            if isinstance(obj, torch.UntypedStorage) and obj.device.type == "cpu":
+                return _storage, (self._attach(obj),)
+        reduced = super().reducer_override(obj)
+        if reduced is not NotImplemented and isinstance(obj, type) and obj.__module__ != "builtins":
+            self.classes.append(obj)
+        return reduced
+
+    def _renamed(self, code: CodeType) -> CodeType:
+        """A cell's code goes by the cell's name in a rank, and takes the cell's text along."""
+        name = display_name(code.co_filename)
+        if name == code.co_filename:
+            return code
+        self.parcel.sources[name] = linecache.getlines(code.co_filename)
+        constants = (self._renamed(item) if isinstance(item, CodeType) else item for item in code.co_consts)
+        return code.replace(co_filename=name, co_consts=tuple(constants))
+
+    def _reduce_storage(self, typed: Any) -> Any:
+        from streamschool.internals.storages import typed_storage, untyped_storage
+
+        return typed_storage, (untyped_storage(typed), typed.dtype)
+
+    def _attach(self, storage: Any) -> int:
+        self.parcel.storages.append(storage)
+        return len(self.parcel.storages) - 1
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, parcel: Parcel, known: Sequence[type]) -> None:
+        super().__init__(io.BytesIO(parcel.pickled), buffers=parcel.buffers)
+        self.lookups = {"_storage": parcel.storages.__getitem__, "_known_class": known.__getitem__}
+
+    def find_class(self, module: str, name: str) -> Any:
+        return (module == __name__ and self.lookups.get(name)) or super().find_class(module, name)
+
+
+def _storage(index: int) -> None:
+    """Stands in the pickle for a storage that travels beside it."""
+
+
+def _known_class(index: int) -> None:
+    """Stands in the pickle for a class that the receiver has."""
+
+
+def _from_gpu(tensor: Any, requires_grad: bool, is_parameter: bool) -> Any:
+    """A GPU tensor lands on the rank's device in a rank, and on the CPU in the kernel."""
+    import torch
+
+    if state.current:
+        tensor = tensor.to(state.current.device)
+    return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
+
+
+def pack(value: Any, known: Sequence[type] = (), code_allowed: bool = True) -> tuple[Parcel, list[type]]:
+    """The parcel, and the classes in it that travel by value.
+
+    Classes in `known` travel as their index. Sent back by value, they would replace the originals' methods.
+    """
+    parcel, file = Parcel(), io.BytesIO()
+    packer = _Packer(file, parcel, known, code_allowed)
+    packer.dump(value)
+    if packer.classes:
+        packer.dump(packer.classes)
+    parcel.pickled = file.getvalue()
+    return parcel, packer.classes
+
+
+def unpack(parcel: Parcel, known: Sequence[type] = ()) -> tuple[Any, list[type]]:
+    """The value, and the classes in it that came by value, in the order that `pack` gave."""
+    for name, lines in parcel.sources.items():
+        remember_source(name, lines)
+    unpacker = _Unpacker(parcel, known)
+    value = unpacker.load()
+    try:
+        return value, unpacker.load()
+    except EOFError:
+        return value, []
+
+
+def bytes_of(storage: Any) -> Any:
+    # Tensor.numpy() would do, but it leaves the storage unable to resize.
+    return (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+
+
+def _new_storage(nbytes: int) -> Any:
+    import torch
+
+    storage = torch.UntypedStorage(nbytes)
+    if nbytes >= 1 << 22 and hasattr(mmap, "MADV_HUGEPAGE"):  # page faults cost more than the copy itself
+        start = ctypes.c_void_p(storage.data_ptr() & -mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(nbytes), mmap.MADV_HUGEPAGE)
+    return storage
+
+
+def storage_of(data: bytes) -> Any:
+    storage = _new_storage(len(data))
+    ctypes.memmove(storage.data_ptr(), data, len(data))
+    return storage
+
+
+def send(channel: socket.socket, kind: str, parcel: Parcel) -> None:
+    sizes = [storage.nbytes() for storage in parcel.storages], [len(buffer) for buffer in parcel.buffers]
+    head = pickle.dumps((kind, parcel.pickled, parcel.sources, parcel.surroundings, *sizes))
+    channel.sendall(_LENGTH.pack(len(head)) + head)
+    for part in (*map(bytes_of, parcel.storages), *parcel.buffers):
+        channel.sendall(part)
+
+
+def receive(channel: socket.socket) -> tuple[str, Parcel]:
+    """The next message. Raises EOFError if the other end has gone."""
+    (length,) = _LENGTH.unpack(_fill(channel, bytearray(_LENGTH.size)))
+    kind, pickled, *notes, storage_sizes, buffer_sizes = pickle.loads(_fill(channel, bytearray(length)))
+    storages = [_new_storage(size) for size in storage_sizes]
+    for storage in storages:
+        _fill(channel, bytes_of(storage))
+    buffers = [_fill(channel, bytearray(size)) for size in buffer_sizes]
+    return kind, Parcel(pickled, storages, buffers, *notes)
+
+
+def _fill(channel: socket.socket, buffer: Any) -> Any:
+    rest = memoryview(buffer).cast("B") if len(buffer) else memoryview(b"")
+    while rest:
+        count = channel.recv_into(rest)
+        if not count:
+            raise EOFError
+        rest = rest[count:]
+    return buffer

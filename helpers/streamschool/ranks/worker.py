@@ -1,0 +1,163 @@
+"""A rank's life: join the group, then run the kernel's calls until told to stop."""
+
+import contextlib
+import ctypes
+import faulthandler
+import importlib
+import os
+import pickle
+import resource
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from streamschool.internals.flight_recorder import flight_records, group_members
+from streamschool.ranks import state, wire
+from streamschool.ranks.collectives_log import PRIVATE_GROUP, LogReader
+from streamschool.ranks.exchange import gather_values
+from streamschool.ranks.joining import NO_TIMEOUT, adopt_surroundings, joined
+from streamschool.ranks.plan import Placement, Plan
+from streamschool.ranks.stacks import STACK_SIGNAL
+
+_libc = ctypes.CDLL(None)
+_PR_SET_PDEATHSIG = 1
+
+
+class Worker:
+    def __init__(self, channel: socket.socket) -> None:
+        self.channel = channel
+        self.sending = threading.Lock()
+        self.classes: list[type] = []  # that came with the running call
+        self.log = LogReader(flight_records, group_members)
+        self.job_group: Any = None
+
+    def send(self, kind: str, value: Any) -> None:
+        parcel, _ = wire.pack(value, self.classes)
+        with self.sending:
+            wire.send(self.channel, kind, parcel)
+
+    def share(self, kind: str, rank: int, value: Any) -> None:
+        """Send what every kernel needs from every rank. In a job, the other ranks have other kernels."""
+        if self.job_group is None:
+            return self.send(kind, {rank: value})
+        self.send(kind, dict(enumerate(gather_values(value, self.classes, self.job_group))))
+
+    def serve(self) -> None:
+        plan: Plan = self.next_message()
+        adopt_surroundings(plan)
+        if plan.setup:
+            plan.setup()
+        with joined(plan) as (placement, device):
+            state.current = state.RankState(device, lambda value: self.send("published", value))
+            if placement.device == "cuda" and dist.is_nccl_available():
+                self.log.backends.append("nccl")
+            if plan.in_job:
+                self.job_group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT, group_desc=PRIVATE_GROUP)
+            self.send("result", {plan.rank: placement})
+            while call := self.next_message():
+                self.run(plan, placement, *call)
+            state.current.variables.clear()  # closes the files that cells left open
+            _flush()
+            os._exit(0)  # leaving the group politely would wait for peers that may be gone
+
+    def next_message(self) -> Any:
+        kind, parcel = wire.receive(self.channel)
+        if kind == "stop":
+            return None
+        directory, sys.path[:] = parcel.surroundings
+        os.chdir(directory)
+        importlib.invalidate_caches()
+        value, self.classes = wire.unpack(parcel)
+        return value
+
+    def run(self, plan: Plan, placement: Placement, fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        result = fn(plan.rank, plan.world_size, *args, **kwargs)
+        if placement.device == "virtual":  # deferred collectives reach the log only now
+            torch.cuda.synchronize()
+        self.share("log", plan.rank, self.log.take())  # first, as an unmatched collective never finishes
+        if placement.device == "cuda":
+            torch.cuda.synchronize()
+        _flush()
+        if "torch._dynamo" in sys.modules:
+            self.send("uses compiler", None)
+        try:
+            self.share("result", plan.rank, result)
+        except (TypeError, AttributeError, ValueError, RuntimeError, pickle.PicklingError) as error:
+            error.add_note("The function returned, but its result could not be sent back.")
+            raise
+
+    def report(self, error: BaseException) -> None:
+        _flush()
+        described = traceback.TracebackException.from_exception(error)
+        ours = str(Path(__file__).parent)
+        described.stack[:] = [frame for frame in described.stack if not frame.filename.startswith(ours)]
+        exception = None
+        with contextlib.suppress(Exception):
+            exception = wire.pack(error, self.classes)[0]
+            exception = None if exception.storages or exception.buffers else exception
+        if isinstance(error, SystemExit):
+            summary = f"exited with code {error.code or 0!r}"
+        else:
+            summary = f"raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}".rstrip(
+                ": "
+            )
+        self.send("error", (summary, "".join(described.format()), exception))
+
+    def answer_probes(self, probe: socket.socket) -> None:
+        while probe.recv(1):
+            wire.send(probe, "log", wire.pack(self.log.peek())[0])
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(ValueError):  # the function may have closed it
+            stream.flush()
+    _libc.fflush(None)
+
+
+def _prepare_for_crashes(stacks: int) -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # Gloo aborts on unequal sizes. Freeze the aborting thread instead, once faulthandler has told the kernel,
+    # so that the flight recorder can still be read.
+    _libc.signal(signal.SIGABRT, _libc.pause)
+    faulthandler.enable(stacks)
+    faulthandler.register(STACK_SIGNAL, stacks)
+    if sys.platform == "linux":  # if the server itself is killed, nobody else would end this rank
+        _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def main(stdout: int, stderr: int, channel: int, probe: int, stacks: int) -> None:
+    for name, pipe, number in (("stdout", stdout, 1), ("stderr", stderr, 2)):
+        os.dup2(pipe, number)
+        os.close(pipe)
+        setattr(sys, name, os.fdopen(number, "w", 1, "utf-8", "backslashreplace", closefd=False))
+    for descriptor in (channel, probe, stacks):
+        os.set_inheritable(descriptor, False)
+    _prepare_for_crashes(stacks)
+    worker = Worker(socket.socket(fileno=channel))
+
+    def leave_rank() -> None:
+        """A rank's child, such as a DataLoader worker, must not hide the rank's death or fake one."""
+        worker.channel.close()
+        faulthandler.disable()
+        _libc.signal(signal.SIGABRT, None)
+
+    os.register_at_fork(after_in_child=leave_rank)
+    threading.Thread(target=worker.answer_probes, args=(socket.socket(fileno=probe),), daemon=True).start()
+    try:
+        worker.send("pid", os.getpid())
+        worker.serve()
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            worker.report(error)
+            threading.Event().wait()  # stay until killed: exiting would make the peers fail too
+    finally:
+        os._exit(1)
