@@ -1,0 +1,190 @@
+"""Where each step of a trace goes along a timeline: by time, or by order of issue."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from streamschool.trace.model import Alloc, Free, Lane, Mark, Op, RecordStream, Step, Trace, Wait
+
+INSTANT = 1e-10  # seconds; the least that an operator takes, so that it has two ends
+OP_WIDTH, WAIT_WIDTH, ENQUEUE_GAP = 10, 5, 3.5  # the least pixels for each, while there is room
+SPARE = 0.22  # the share of the axis that may go to widening short steps
+NEIGHBOURS = 3  # steps each side of a marked one that keep their full width in a crowded order layout
+POINT_NAMES = {Alloc: "allocate", Free: "free", RecordStream: "record_stream"}
+
+
+def name_of(step: Step) -> str:
+    if isinstance(step, Op):
+        return step.name
+    return step.via if isinstance(step, Mark | Wait) else POINT_NAMES[type(step)]
+
+
+def kind_of(step: Step) -> str:
+    """An operator's kind, "blocked" for the host's wait, "waiting" for a stream's, else "mark" or "point"."""
+    if isinstance(step, Op):
+        return step.kind
+    if isinstance(step, Wait):
+        return "blocked" if step.lane.is_host else "waiting"
+    return "mark" if isinstance(step, Mark) else "point"
+
+
+def has_times(trace: Trace) -> bool:
+    """Whether device times were taken."""
+    on_device = [step for step in trace.steps if isinstance(step, Op) and not step.lane.is_host]
+    return not on_device or any(step.start is not None for step in on_device)
+
+
+@dataclass
+class Layout:
+    """The steps' places in pixels from the start of the axis, indexed as `Trace.steps`."""
+
+    issued: np.ndarray
+    start: np.ndarray
+    end: np.ndarray
+    place: Callable[[np.ndarray], np.ndarray]  # seconds to pixels, for memory samples
+    duration: float | None = None  # in seconds, if laid out by time
+    widened: bool = False
+
+
+@dataclass
+class Axis:
+    """A linear time axis."""
+
+    begin: float
+    scale: float  # pixels per second
+
+    def __call__(self, seconds: np.ndarray | float) -> np.ndarray:
+        return (np.asarray(seconds) - self.begin) * self.scale
+
+
+def by_time(
+    traces: Sequence[Trace], width: float, window: tuple[float, float] | None
+) -> tuple[list[Layout], Axis]:
+    """Lay traces out on one axis.
+
+    A short step is widened and nudges what follows to the right, until the next long step absorbs the
+    nudge. So the picture stays close to linear, and never shows two moments in the wrong order.
+    """
+    times = [_times(trace) for trace in traces]
+    ends = [
+        max(spans.max(initial=0), max((sample.time for sample in trace.memory), default=0))
+        for trace, spans in zip(traces, times, strict=True)
+    ]
+    begin, end = window or (0, max(*ends, 1e-6))
+    axis = Axis(begin, width / (end - begin))
+    needs = [_needs(trace, spans, axis, width) for trace, spans in zip(traces, times, strict=True)]
+    for _ in range(4):  # make room for what is nudged past the end
+        warps = [_warp(need, axis) for need in needs]
+        overflow = max(float(warp(np.array([end]))[0]) for warp in warps) - width
+        if overflow < 0.01:
+            break
+        axis = Axis(begin, axis.scale - (overflow + 1) / (end - begin))
+    layouts = []
+    for spans, warp, duration in zip(times, warps, ends, strict=True):
+        pixels = warp(spans)
+        widened = bool((pixels - axis(spans)).max(initial=0) > 2)
+        layouts.append(Layout(pixels[0], pixels[1], pixels[2], warp, duration, widened))
+    return layouts, axis
+
+
+def _times(trace: Trace) -> np.ndarray:
+    """Rows of issue, start and end times. Those not taken are the earliest that the order allows."""
+    free_at: dict[Lane, float] = defaultdict(float)
+    reached: dict[Step, float] = {}
+    starts, ends = [], []
+    for step in trace.steps:
+        start = end = step.issued
+        if isinstance(step, Op | Mark | Wait):
+            if step.start is not None:
+                start = step.start
+            if step.start is None or not step.lane.is_host:
+                start = max(start, free_at[step.lane])
+            end = max(start + INSTANT * isinstance(step, Op), step.end or 0)
+            if isinstance(step, Wait):
+                end = max(end, reached.get(step.mark, 0))
+            elif isinstance(step, Mark):
+                reached[step] = end
+            free_at[step.lane] = end
+        starts.append(start)
+        ends.append(end)
+    return np.array([[step.issued for step in trace.steps], starts, ends])
+
+
+def _needs(trace: Trace, times: np.ndarray, axis: Axis, width: float) -> list[tuple[float, float, float]]:
+    """The (from, to, least pixels) of each interval that should stay visible; none if there are too many."""
+    issued, start, end = times
+    visible = np.flatnonzero((end > start) & (axis(start) >= 0) & (axis(end) <= width + 1e-6))
+    if len(visible) > width:
+        return []
+    ops = [i for i in visible if isinstance(trace.steps[i], Op)]
+    blocks = [i for i in visible if kind_of(trace.steps[i]) == "blocked"]
+    enqueues = sorted({issued[i] for i in ops if axis(issued[i]) >= 0})
+    needs: set[tuple[float, float, float]] = {(start[i], end[i], OP_WIDTH) for i in ops}
+    needs |= {(start[i], end[i], WAIT_WIDTH) for i in blocks}
+    needs |= {(a, b, ENQUEUE_GAP) for a, b in zip(enqueues, enqueues[1:], strict=False)}
+    lacking = sum(max(0, least - (b - a) * axis.scale) for a, b, least in needs)
+    share = min(1, SPARE * width / (lacking or 1))
+    return [(a, b, least * share) for a, b, least in needs] if share * OP_WIDTH >= 2 else []
+
+
+def _warp(needs: list[tuple[float, float, float]], axis: Axis) -> Callable[[np.ndarray], np.ndarray]:
+    """The map from seconds to pixels that is closest to `axis` and gives every interval its least width."""
+    ending = defaultdict(list)
+    for begin, end, least in needs:
+        ending[end].append((begin, least))
+    x, last = {-np.inf: -np.inf}, -np.inf
+    for time in sorted({time for need in needs for time in need[:2]}):
+        last = x[time] = max(last, float(axis(time)), *(x[begin] + least for begin, least in ending[time]))
+    knots, floors = np.array(list(x)), np.array(list(x.values()))
+    return lambda seconds: np.maximum(axis(seconds), floors[np.searchsorted(knots, seconds, "right") - 1])
+
+
+def by_order(traces: Sequence[Trace], width: float, marked: Collection[Step]) -> list[Layout]:
+    """Give each step a column of its own, in the order of issue."""
+    columns = [_columns(trace, width, marked) for trace in traces]
+    scale = min(1.5, width / max(1, *(widths.sum() for widths in columns)))
+    layouts = []
+    for trace, widths in zip(traces, columns, strict=True):
+        edges = np.concatenate([[0], np.cumsum(widths * scale)])
+        gaps = np.minimum(4, widths * scale * 0.08)
+        start, end = edges[:-1] + gaps, edges[1:] - gaps
+        last_end: dict[Lane, float] = {}
+        for i, step in enumerate(trace.steps):
+            kind = kind_of(step)
+            if kind == "blocked" and not widths[i]:
+                start[i] = end[i] = last_end[step.lane]
+            elif kind == "mark":
+                start[i] = end[i] = last_end.get(step.lane, start[i])
+            elif kind in ("point", "waiting"):
+                start[i] = end[i] = (start[i] + end[i]) / 2
+            if kind != "point":
+                last_end[step.lane] = end[i]
+        clock = np.maximum.accumulate([0, *(step.issued for step in trace.steps)])
+        layouts.append(Layout(edges[:-1] + gaps, start, end, partial(np.interp, xp=clock, fp=edges)))
+    return layouts
+
+
+def _columns(trace: Trace, width: float, marked: Collection[Step]) -> np.ndarray:
+    """The width that each step asks for. In a crowd, those far from a marked step give way."""
+    widths = np.zeros(len(trace.steps))
+    previous = None
+    for i, step in enumerate(trace.steps):
+        kind = kind_of(step)
+        if kind in ("mark", "point"):
+            widths[i] = 40 * (step in marked)
+            continue
+        call = (kind, step.lane, name_of(step), step.source)
+        if kind != "blocked" or call != previous:  # a device's synchronize is one wait for each stream
+            widths[i] = 24 if kind == "waiting" else 24 + 6.5 * min(len(call[2]), 18)
+        previous = call
+    shown = np.flatnonzero(widths)
+    is_marked = np.array([trace.steps[i] in marked for i in shown], bool)
+    if widths.sum() > 1.5 * width and is_marked.any():
+        near = np.convolve(is_marked, np.ones(2 * NEIGHBOURS + 1))[NEIGHBOURS:-NEIGHBOURS] > 0
+        if not near.all():
+            far = shown[~near]
+            widths[far] *= min(1, 0.25 * width / widths[far].sum())
+    return widths

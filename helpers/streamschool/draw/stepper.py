@@ -1,0 +1,134 @@
+"""Step through a trace, one line of the program at a time."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+import ipywidgets
+import numpy as np
+
+from streamschool.draw import theme
+from streamschool.draw.lanes import Painter
+from streamschool.draw.layout import name_of
+from streamschool.draw.picture import Picture, themed
+from streamschool.draw.sheet import MARGIN, SMALL, Font, Rect, Sheet
+from streamschool.draw.timelines import Plan
+from streamschool.draw.widgets import Explorer
+from streamschool.trace.model import Free, Mark, Op, RecordStream, Source, Step, Trace, Wait
+
+LINES, LINE_HEIGHT, CODE_WIDTH = 7, 17, 520
+CODE, PROSE = Font(11, mono=True), Font(12)
+
+
+def step_through(trace: Trace, *, title: str = "", start: int = 1) -> Explorer:
+    """A slider over the lines that the host ran, with what each had set in motion when it returned.
+
+    `start` is the step shown first, and in the still figure. A negative one counts from the end.
+    """
+    with themed():
+        plan = Plan(trace, {})
+    frames = _frames(trace.steps)
+    if not frames:
+        raise ValueError("the trace has no steps to go through")
+    if not 1 <= abs(start) <= len(frames):
+        raise ValueError(f"start is {start}, but the steps run from 1 to {len(frames)}")
+    sources = sorted({step.source for step in trace.steps if step.source})
+
+    @themed()
+    def view(step: int) -> Picture:
+        frame = frames[step - 1]
+        steps = trace.steps[frame.start : frame.stop]
+        lines = max(4, min(LINES, len(sources)))
+        sheet = Sheet(title, plan.source, plan.height + lines * LINE_HEIGHT + 24)
+        (painter,) = plan.draw(sheet, upto=frame.stop)
+        words = _narrate(steps) + _draw_progress(painter, frame, timed=plan.span is not None)
+        _draw_code(sheet, plan.height, lines, sources, steps[0].source)
+        for i, line in enumerate(textwrap.wrap(words, 42, max_lines=lines + 1, placeholder=" …")):
+            sheet.text(MARGIN + CODE_WIDTH + 16, plan.height + 8 + i * (LINE_HEIGHT - 1), line, font=PROSE)
+        code = steps[0].source.text.strip() if steps[0].source else "no source line"
+        return sheet.render(f"Step {step} of {len(frames)}: {code}. {words}")
+
+    first = start if start > 0 else len(frames) + 1 + start
+    slider = ipywidgets.IntSlider(
+        first, 1, len(frames), description="step", continuous_update=False, layout={"width": "600px"}
+    )
+    return Explorer(view, {"step": slider})
+
+
+def _frames(steps: Sequence[Step]) -> list[range]:
+    """The indices of each run of steps that came from one line."""
+    runs = groupby(range(len(steps)), lambda i: (steps[i].host, steps[i].source or i))
+    return [range(run[0], run[-1] + 1) for run in (list(indices) for _, indices in runs)]
+
+
+def _narrate(steps: Sequence[Step]) -> str:
+    """What one line did, always saying who waits."""
+    sentences = []
+    has_waits = any(isinstance(step, Wait) for step in steps)
+    for (kind, lane), run in groupby(steps[:200], lambda step: (type(step), step.lane)):
+        group = list(run)
+        if kind is Op:
+            names = _listed(map(name_of, group))
+            sentences.append(
+                f"The host runs {names}." if lane.is_host else f"Enqueues {names} on {lane.name}."
+            )
+        elif kind is Mark and not has_waits:
+            sentences.append(f"Marks this point on {lane.name}.")
+        elif kind is RecordStream:
+            sentences.append(f"Tells the allocator that {lane.name} uses the block.")
+        elif kind is Free:
+            sentences.append(f"Frees a block of {lane.name}.")
+    for lane in dict.fromkeys(step.lane for step in steps if isinstance(step, Wait)):
+        others = _listed(
+            step.mark.lane.name for step in steps if isinstance(step, Wait) and step.lane == lane
+        )
+        blocks = f"The host blocks until it has heard from {others}."
+        sentences.append(
+            blocks if lane.is_host else f"Makes {lane.name} wait for {others}; the host goes on."
+        )
+    return " ".join(dict.fromkeys(sentences)) or "Allocates memory."
+
+
+def _listed(names: Iterable[str]) -> str:
+    *most, last = dict.fromkeys(names)
+    return f"{', '.join(most)} and {last}" if most else last
+
+
+def _draw_progress(painter: Painter, frame: range, timed: bool) -> str:
+    """Point out the line's steps and where the host is. Returns how far the GPU has got, in words."""
+    lanes, mine = painter.lanes, np.arange(frame.start, frame.stop)
+    bars = mine[
+        painter.shown[mine] & (lanes.kind[mine] != "point") & (painter.end[mine] > painter.start[mine])
+    ]
+    for i in bars[-12:]:
+        painter.highlight(i, theme.INK)
+    if not timed:
+        return ""
+    painter.draw_launches(mine[painter.enqueued[mine]])
+    on_host = lanes.row[mine] == lanes.host_row[mine]
+    now = np.where(on_host, painter.end[mine], painter.issued[mine]).max()
+    sheet, rect = painter.sheet, painter.rect
+    sheet.line([(now, rect.top + 2), (now, rect.bottom + 16)], theme.ALERT, 1.5, layer=3)
+    spots = [(now + 6, rect.top + 7, "left"), (now - 6, rect.top + 7, "right")]
+    sheet.first_fit(spots, "the host is here", font=SMALL, colour=theme.ALERT)  # type: ignore[arg-type]
+    enqueued = painter.end[painter.enqueued]
+    return f" So far: {len(enqueued):,} enqueued, {int((enqueued <= now).sum()):,} finished."
+
+
+def _draw_code(
+    sheet: Sheet, top: float, lines: int, sources: Sequence[Source], current: Source | None
+) -> None:
+    """The current line among its neighbours that also issued steps."""
+    sheet.box(Rect(MARGIN, top, MARGIN + CODE_WIDTH, top + lines * LINE_HEIGHT + 10), theme.BAND, layer=0)
+    if current is None:
+        sheet.text(MARGIN + 10, top + 14, "(not from a line of this program)", font=CODE, colour=theme.MUTED)
+        return
+    nearby = [source for source in sources if source.file == current.file]
+    first = max(0, min(nearby.index(current) - lines // 2, len(nearby) - lines))
+    for i, source in enumerate(nearby[first : first + lines]):
+        y = top + 5 + (i + 0.5) * LINE_HEIGHT
+        if source == current:
+            sheet.box(Rect(MARGIN, y - 8.5, MARGIN + CODE_WIDTH, y + 8.5), theme.INK)
+        colour = theme.PAPER if source == current else theme.MUTED
+        text = f"{source.line:>4}  {source.text.strip()}"
+        sheet.text(MARGIN + 4, y, text, font=CODE, colour=colour, room=CODE_WIDTH - 12)

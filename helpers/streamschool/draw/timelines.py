@@ -1,0 +1,192 @@
+"""The timeline of one trace, or of several on a shared axis."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal
+
+import numpy as np
+
+from streamschool.draw import theme
+from streamschool.draw.lanes import FILLS, KEY, Lanes, Painter, lanes_in
+from streamschool.draw.layout import by_order, by_time, has_times, name_of
+from streamschool.draw.memory_plot import (
+    LEGEND,
+    by_device,
+    describe_peaks,
+    draw_memory,
+    draw_time_axis,
+    source_of,
+)
+from streamschool.draw.picture import Picture, themed
+from streamschool.draw.sheet import MARGIN, NORMAL, SMALL, STRONG, Rect, Sheet
+from streamschool.trace.model import Step, Trace
+
+HEADING, MEMORY_ROW, FOOTER = 26, 68, 74
+RIGHT = theme.WIDTH - MARGIN - 10
+Marks = Mapping[Step, str] | Iterable[Step]
+
+
+@themed()
+def timeline(
+    traces: Trace | Mapping[str, Trace],
+    *,
+    title: str = "",
+    marks: Marks = (),
+    memory: bool | None = None,
+    by: Literal["time", "order"] | None = None,
+    window: tuple[float, float] | None = None,
+    launches: bool = False,
+    label: object = None,
+) -> Picture:
+    """Draw a lane for each host thread and stream. Named traces are stacked on one axis.
+
+    marks: steps to point out, each with a note if this is a mapping.
+    memory: whether to plot memory beneath; by default, if any was ever pending.
+    by: by default "time", or "order" where device times were not taken.
+    window: the part to show, in seconds.
+    launches: join each enqueue to the start of its work.
+    """
+    notes = dict(marks) if isinstance(marks, Mapping) else dict.fromkeys(marks, "")
+    plan = Plan(traces, notes, memory, by, window)
+    sheet = Sheet(title, label or plan.source, plan.height)
+    plan.draw(sheet, launches=launches)
+    return sheet.render(plan.describe())
+
+
+class Plan:
+    """Everything about a timeline that is worked out once, however often it is drawn."""
+
+    def __init__(
+        self,
+        traces: Trace | Mapping[str, Trace],
+        notes: Mapping[Step, str],
+        memory: bool | None = None,
+        by: str | None = None,
+        window: tuple[float, float] | None = None,
+    ) -> None:
+        named = traces if isinstance(traces, Mapping) else {"": traces}
+        self.names, self.traces, self.notes = [str(name) for name in named], list(named.values()), notes
+        by = _choose_layout(self.traces, by, window)
+        order = lanes_in(self.traces)
+        several_gpus = len({lane.device for lane in order if not lane.is_host}) > 1
+        widest = max((NORMAL.width(lane.name[:40]) for lane in order[:64]), default=0) + 44 * several_gpus
+        self.left = MARGIN + 14 + float(np.clip(widest, 56, 170))
+        if by == "time":
+            layouts, axis = by_time(self.traces, RIGHT - self.left, window)
+            self.span: tuple[float, float] | None = (
+                axis.begin,
+                axis.begin + (RIGHT - self.left) / axis.scale,
+            )
+        else:
+            layouts, self.span = by_order(self.traces, RIGHT - self.left, notes), None
+        self.panels = [Lanes(*pair, list(notes), order) for pair in zip(self.traces, layouts, strict=True)]
+        if strays := [step for step in notes if not any(step in panel.index for panel in self.panels)]:
+            raise ValueError(f"a marked step is in none of the traces: {strays[0]!r}")
+        if memory is None:
+            memory = any(sample.pending for trace in self.traces for sample in trace.memory)
+        self.memory = [by_device(trace.memory) if memory else {} for trace in self.traces]
+        self.source = source_of(*self.traces)
+        self.height = FOOTER + sum(
+            HEADING * bool(name) + panel.height + MEMORY_ROW * len(devices) + 12
+            for name, panel, devices in zip(self.names, self.panels, self.memory, strict=True)
+        )
+
+    def draw(self, sheet: Sheet, launches: bool = False, upto: int | None = None) -> list[Painter]:
+        painters, y = [], 0.0
+        for i, lanes in enumerate(self.panels):
+            if self.names[i]:
+                self._draw_heading(sheet, i, y)
+                y += HEADING
+            painters.append(Painter(sheet, lanes, Rect(self.left, y, RIGHT, y + lanes.height), upto))
+            painters[-1].draw(self.notes, launches, points=bool(self.memory[i]))
+            y += lanes.height
+            for device in self.memory[i]:
+                self._draw_memory(sheet, i, device, y)
+                y += MEMORY_ROW
+            y += 12
+        self._draw_footer(sheet, painters, y + 4)
+        return painters
+
+    def describe(self) -> str:
+        """The timeline in words, for readers who cannot see it."""
+        sentences = []
+        for name, lanes, devices in zip(self.names, self.panels, self.memory, strict=True):
+            rows = []
+            for row, row_name in enumerate(lanes.names):
+                steps = np.flatnonzero((lanes.row == row) & np.isin(lanes.kind, list(FILLS)))
+                counts = Counter(name_of(lanes.steps[i])[:60] for i in steps[:200])
+                listed = ", ".join(list(counts)[:6]) + (f" ({len(steps):,} steps)" if len(steps) > 6 else "")
+                rows.append(f"{row_name}: {listed or 'no work of its own'}")
+            rows += [f"memory on {device}: {describe_peaks(series)}" for device, series in devices.items()]
+            sentences.append(f"Timeline{f' of {name}' * bool(name)}. {'; '.join(rows) or 'Nothing ran'}.")
+        for step, note in list(self.notes.items())[:8]:
+            sentences.append(f"Marked: {name_of(step)} on {step.lane.name}{f', {note}' * bool(note)}.")
+        return " ".join(sentences)
+
+    def _draw_heading(self, sheet: Sheet, i: int, y: float) -> None:
+        sheet.box(Rect(MARGIN, y + 3, theme.WIDTH - MARGIN, y + HEADING - 1), theme.BAND, layer=0)
+        facts = []
+        if len({trace.simulated for trace in self.traces}) > 1:
+            facts.append("simulated" if self.traces[i].simulated else "measured")
+        if duration := self.panels[i].layout.duration:
+            facts.append(theme.format_seconds(duration))
+        sheet.text(RIGHT + 2, y + 14, ", ".join(facts), align="right", colour=theme.MUTED)
+        sheet.text(MARGIN + 8, y + 14, self.names[i], font=STRONG, room=theme.WIDTH - 200)
+
+    def _draw_memory(self, sheet: Sheet, i: int, device: str, y: float) -> None:
+        series, layout = self.memory[i][device], self.panels[i].layout
+        top = max(1, *(other[1:].max() for devices in self.memory for other in devices.values()))
+        rect = Rect(self.left, y + 16, RIGHT, y + MEMORY_ROW)
+        x = self.left + layout.place(series[0])
+        draw_memory(sheet, rect, x, series[1:], max(x[-1] + 3, self.left + layout.end.max(initial=0)), top)
+        name = device if len(self.memory[i]) > 1 else "memory"
+        sheet.text(self.left - 12, rect.top + 28, name, align="right")
+        for level, text in [(rect.top + 3, theme.format_bytes(top)), (rect.bottom - 3, "0")]:
+            sheet.text(self.left - 12, level, text, align="right", font=SMALL, colour=theme.MUTED)
+
+    def _draw_footer(self, sheet: Sheet, painters: Sequence[Painter], y: float) -> None:
+        kinds = set().union(*(painter.kinds for painter in painters))
+        if self.span:
+            draw_time_axis(sheet, Rect(self.left, y, RIGHT, y), *self.span)
+        else:
+            sheet.arrow((self.left, y), (RIGHT, y), theme.MUTED)
+            caption = "order of issue, not time: across lanes, only a wait puts one step after another"
+            sheet.text(
+                (self.left + RIGHT) / 2, y + 14, caption, align="center", font=SMALL, colour=theme.MUTED
+            )
+        y += 37
+        x = sheet.legend(y, {name: FILLS[kind] for kind, name in KEY.items() if kind in kinds})
+        if "enqueue" in kinds:
+            sheet.line([(x + 4, y - 6), (x + 4, y + 6)], theme.INK, 1.2)
+            sheet.text(x + 12, y, "host enqueues", font=SMALL, colour=theme.MUTED)
+            x += 26 + SMALL.width("host enqueues")
+        if "arrow" in kinds:
+            sheet.dot(x + 2, y, 2.6, theme.INK)
+            sheet.arrow((x + 2, y), (x + 20, y))
+            sheet.text(x + 26, y, "lets the waiter go on", font=SMALL, colour=theme.MUTED)
+        x = sheet.legend(y + 18, LEGEND if any(self.memory) else {})
+        remarks = {
+            "Short steps are widened.": any(panel.layout.widened for panel in self.panels),
+            "Crowded steps fill to their share of the time.": "crowd" in kinds and self.span,
+            "Only some waits have arrows.": any(painter.arrows_left_out for painter in painters),
+        }
+        remark = " ".join(text for text, applies in remarks.items() if applies)
+        sheet.text(x, y + 18, remark, font=SMALL, colour=theme.MUTED)
+
+
+def _choose_layout(traces: Sequence[Trace], by: str | None, window: tuple[float, float] | None) -> str:
+    if not traces:
+        raise ValueError("there are no traces to draw")
+    for trace in traces:
+        if not isinstance(trace, Trace):
+            raise TypeError(
+                f"expected a Trace, as record() returns, or a dict of them; got {type(trace).__name__}"
+            )
+    if by not in (None, "time", "order"):
+        raise ValueError(f"by must be 'time' or 'order', not {by!r}")
+    timed = all(map(has_times, traces))
+    if not timed and (by == "time" or window):
+        raise ValueError("device times were not taken for this trace, so it can only be drawn by order")
+    if window and (by == "order" or not window[0] < window[1]):
+        raise ValueError(f"window must be (begin, end) in seconds, on a timeline drawn by time; got {window}")
+    return by or ("time" if timed else "order")
