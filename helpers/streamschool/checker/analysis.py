@@ -1,0 +1,52 @@
+"""From a run to its report."""
+
+from collections.abc import Callable
+from typing import Any
+
+from streamschool.checker.findings import race_findings, reuse_findings
+from streamschool.checker.held import find_held
+from streamschool.checker.lifetime import Lifetimes, Straggler
+from streamschool.checker.order import Order
+from streamschool.checker.races import find_races
+from streamschool.checker.report import Report
+from streamschool.checker.words import place, who
+from streamschool.trace import Trace, recording
+from streamschool.trace.model import Op
+
+
+def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Run `fn(*args, **kwargs)` and report what any legal schedule could get wrong.
+
+    It runs on the enclosing virtual GPUs, else on real CUDA, else on virtual GPUs of its own.
+    """
+    if not callable(fn):
+        raise TypeError(
+            f"check takes a function, not {type(fn).__name__}: write check(fn, x), not check(fn(x))"
+        )
+    with recording(times=False) as trace:
+        trace.result = fn(*args, **kwargs)
+    return analyse(trace)
+
+
+def analyse(trace: Trace) -> Report:
+    """Judge a recorded run by its happens-before order."""
+    order = Order(trace)
+    lifetimes = Lifetimes(trace, order)
+    races = [race for accesses in lifetimes.accesses_by_allocation() for race in find_races(accesses, order)]
+    findings = race_findings(races, trace, order) + reuse_findings(lifetimes.reuses)
+    findings.sort(key=lambda finding: order.position[finding.second])
+    reported = {finding.first.source for finding in findings}
+    unsettled = (_unsettled(late) for late in lifetimes.unsettled() if late.op.source not in reported)
+    unseen = [*trace.unseen, *dict.fromkeys(unsettled)]
+    if not any(isinstance(step, Op) and step.lane != step.host for step in trace.steps):
+        unseen.append("Other processes. No stream or collective did any work in this one.")
+    return Report(trace, order, findings, find_held(trace, order), unseen)
+
+
+def _unsettled(straggler: Straggler) -> str:
+    owner, user = who(straggler.free.block.lane), who(straggler.op.lane)
+    return (
+        f"What follows the run. A tensor of {owner} was freed while {user} may still use it at "
+        f"{place(straggler.op.source)}. That is safe only if {owner} waits for {user} before it next "
+        "allocates."
+    )

@@ -1,0 +1,98 @@
+"""Say which ordering is missing, what the program did instead, and the smallest repair."""
+
+from typing import NamedTuple
+
+from streamschool.checker.lifetime import Reuse
+from streamschool.checker.order import Order
+from streamschool.checker.words import code, line, who
+from streamschool.trace.model import Alloc, Op, Step, Trace, Wait
+
+
+class Explanation(NamedTuple):
+    problem: str
+    repair: str
+
+
+def explain_race(first: Op, second: Op, trace: Trace, order: Order) -> Explanation:
+    between = trace.steps[order.position[first] : order.position[second]]
+    waits = [step for step in reversed(between) if isinstance(step, Wait) and step.via != "allocator"]
+    own = [wait for wait in waits if wait.lane in (second.lane, second.host)]
+    early, late = who(first.lane), who(second.lane)
+
+    def at(step: Step) -> str:
+        return line(step.source, second.source)
+
+    problem = f"Nothing makes {late} wait for {early} between {at(first)} and {at(second)}."
+    if future := next((wait for wait in own if wait.via.startswith("future")), None):
+        return Explanation(
+            f"{problem} The future at {at(future)} carries no event that follows the work on {early}.",
+            f"Give the future `devices=[...]`, and complete it with the tensor as its value while {early} is "
+            "current. A callback must return the tensor, and first make its own stream wait for any other "
+            "that it used.",
+        )
+
+    repair = _wait_before(first, second, at(second))
+    for wait in own:
+        if wait.mark.lane == first.lane:
+            return Explanation(
+                f"{problem} The wait at {at(wait)} is for a point recorded too early, at {at(wait.mark)}.",
+                repair if first.kind == "collective" else f"Record that event after {at(first)}.",
+            )
+    for wait in waits:
+        if wait.mark.lane == first.lane and order.before(first, wait):
+            return Explanation(f"{problem} The wait at {at(wait)} holds only {who(wait.lane)}.", repair)
+    for wait in waits:
+        if first.kind != "collective" and (wait.lane, wait.mark.lane) == (first.lane, second.lane):
+            return Explanation(f"{problem} The wait at {at(wait)} goes the other way.", repair)
+    if own:
+        return Explanation(f"{problem} The wait at {at(own[0])} is for {who(own[0].mark.lane)}.", repair)
+    return Explanation(problem, repair)
+
+
+def _wait_before(first: Op, second: Op, here: str) -> str:
+    producer = code(first.lane, "that_stream")
+    if first.kind == "collective":
+        where = (
+            "" if second.lane.is_host or second.kind == "collective" else f", with {who(second.lane)} current"
+        )
+        then = (
+            ", then synchronise the current stream" if second.lane.is_host and not first.lane.is_host else ""
+        )
+        return f"Before {here}, call `wait()` on the collective's handle{where}{then}."
+    if first.lane.is_host:
+        return f"Before {here}, make {who(second.host)} wait for {who(first.lane)}."
+    if second.lane.is_host:
+        return (
+            f"Before {here}, call `{producer}.synchronize()`, or synchronise on an event recorded after the "
+            "copy, or make the copy blocking."
+        )
+    return f"Before {here}, call `torch.cuda.current_stream().wait_stream({producer})`."
+
+
+def explain_reuse(reuse: Reuse) -> Explanation:
+    (used, _, free), op, alloc = reuse.straggler, reuse.op, reuse.alloc
+    owner, user = free.block.lane, used.lane
+
+    def at(step: Step) -> str:
+        return line(step.source, op.source)
+
+    gets = "gets that memory" if gets_the_memory(alloc, free.block) else "could get that memory"
+    problem = (
+        f"The tensor belongs to {who(owner)} and is freed at {at(free)}, while {who(user)} may still be at "
+        f"{at(used)}. The allocation at {at(alloc)} {gets}, and nothing makes {who(op.lane)} wait for "
+        f"{who(user)}."
+    )
+    if user == owner:
+        return Explanation(problem, _wait_before(used, op, at(op)))
+    if used.kind == "collective":
+        return Explanation(problem, f"Call `wait()` on the collective's handle with {who(owner)} current.")
+    user_code = code(user, "the_stream_that_uses_it")
+    return Explanation(
+        problem,
+        f"Before the free, call `.record_stream({user_code})` on the tensor, or "
+        f"`{code(owner, 'its_own_stream')}.wait_stream({user_code})`.",
+    )
+
+
+def gets_the_memory(new: Alloc, old: Alloc) -> bool:
+    return new.address < old.address + old.nbytes and old.address < new.address + new.nbytes

@@ -1,0 +1,104 @@
+"""Turn every conflict of a trace into a short list of findings, one for each mistake in the code."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Literal
+
+from streamschool.checker.explain import explain_race, explain_reuse, gets_the_memory
+from streamschool.checker.lifetime import Reuse
+from streamschool.checker.order import Order
+from streamschool.checker.races import Race
+from streamschool.checker.words import line, place, who
+from streamschool.trace.model import Free, Op, Source, Trace
+
+
+@dataclass
+class Finding:
+    """Two operators that may touch the same memory at the same time. The host issued `first` first."""
+
+    kind: Literal["race", "use-after-free"]
+    first: Op
+    second: Op
+    verbs: tuple[str, str]  # what each does to the memory: "reads" or "writes"
+    problem: str
+    repair: str
+    count: int  # how often it happened
+    free: Free | None = None
+
+    @property
+    def sources(self) -> tuple[Source | None, Source | None]:
+        return self.first.source, self.second.source
+
+    @property
+    def accesses(self) -> list[tuple[Op, str]]:
+        return list(zip((self.first, self.second), self.verbs, strict=True))
+
+    @property
+    def title(self) -> str:
+        early, late = who(self.first.lane), who(self.second.lane)
+        memory = "may overwrite freed memory" if self.free else f"{self.verbs[1]} memory"
+        doing = "writing" if self.verbs[0] == "writes" else "reading"
+        times = f" ({self.count:,} times)" if self.count > 1 else ""
+        return f"{self.kind}: {late} {memory} that {early} may still be {doing}{times}"
+
+    def __str__(self) -> str:
+        lines = [self.title]
+        for op, verb in self.accesses:
+            lines.append(f"  {place(op.source)}: {op.name} {verb} on {who(op.lane)} ({op.lane.device})")
+            if op.source:
+                lines.append(f"      {op.source.text}")
+        return "\n".join([*lines, f"  Why: {self.problem}", f"  Repair: {self.repair}"])
+
+    __repr__ = __str__
+
+
+def race_findings(races: list[Race], trace: Trace, order: Order) -> list[Finding]:
+    """One finding for each pair of lines. An operator that one lane fails to wait for is reported once."""
+    groups: dict[Hashable, list[Race]] = {}
+    group_of: dict[Hashable, list[Race]] = {}
+    for race in sorted(
+        races, key=lambda race: (order.position[race.second.op], -order.position[race.first.op])
+    ):
+        first, second = race.first.op, race.second.op
+        if (first, second.lane) not in group_of:
+            group_of[first, second.lane] = groups.setdefault(frozenset({_site(first), _site(second)}), [])
+        group_of[first, second.lane].append(race)
+    return [_race_finding(group, trace, order) for group in groups.values()]
+
+
+def _race_finding(group: list[Race], trace: Trace, order: Order) -> Finding:
+    first, second = group[0]
+    problem, repair = explain_race(first.op, second.op, trace, order)
+    lanes = second.op.lane, first.op.lane
+    if any((race.first.op.lane, race.second.op.lane) == lanes for race in group):
+        repair += (
+            f" The reverse wait is missing too: {who(first.op.lane)} must wait for {who(second.op.lane)} "
+            f"before it comes back to {line(first.op.source, second.op.source)}."
+        )
+    count = len({race.second.op for race in group if _site(race.second.op) == _site(second.op)})
+    return Finding("race", first.op, second.op, _verbs(first.writes, second.writes), problem, repair, count)
+
+
+def reuse_findings(reuses: list[Reuse]) -> list[Finding]:
+    """One finding for each line that allocates a tensor and line that uses it too long."""
+    groups: dict[Hashable, list[Reuse]] = {}
+    for reuse in reuses:
+        used, _, free = reuse.straggler
+        groups.setdefault((_site(used), free.block.source), []).append(reuse)
+    return [_reuse_finding(group) for group in groups.values()]
+
+
+def _reuse_finding(group: list[Reuse]) -> Finding:
+    reuse = max(group, key=lambda reuse: gets_the_memory(reuse.alloc, reuse.straggler.free.block))
+    used, writes, free = reuse.straggler
+    count = len({reuse.straggler.op for reuse in group})
+    verbs = _verbs(writes, reuse.writes)
+    return Finding("use-after-free", used, reuse.op, verbs, *explain_reuse(reuse), count, free)
+
+
+def _site(op: Op) -> Hashable:
+    return op.source or op.name
+
+
+def _verbs(first_writes: bool, second_writes: bool) -> tuple[str, str]:
+    return "writes" if first_writes else "reads", "writes" if second_writes else "reads"

@@ -1,0 +1,54 @@
+"""Memory that deferred frees can hold. It is a cost, not a bug, so it is kept apart from findings."""
+
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass
+
+from streamschool.checker.order import Order
+from streamschool.checker.words import place, size
+from streamschool.trace.model import Alloc, Free, Lane, Op, RecordStream, Source, Step, Trace
+
+
+@dataclass
+class Held:
+    """The blocks that one line recorded on one stream."""
+
+    stream: Lane
+    source: Source | None
+    frees: int = 0
+    nbytes: int = 0  # the most that can be pending at once, if the stream is as late as the program allows
+
+    def __str__(self) -> str:
+        return (
+            f"Up to {size(self.nbytes)} can be freed but not reusable until {self.stream.name} catches up "
+            f"(deferred frees: {self.frees}; recorded at {place(self.source)})."
+        )
+
+
+def find_held(trace: Trace, order: Order) -> list[Held]:
+    """A deferred free is certain to be over only once the host has waited for the stream's work before it."""
+    held: dict[tuple[Lane, Source | None], Held] = {}
+    recorded: dict[Alloc, dict[Lane, Source | None]] = defaultdict(dict)
+    queues: dict[tuple[Lane, Source | None], deque[tuple[Op, int]]] = defaultdict(deque)
+    pending = Counter[tuple[Lane, Source | None]]()
+    last_op: dict[Lane, Op] = {}
+    last_wait: dict[Lane, Step] = {}
+    for step in trace.steps:
+        if isinstance(step, Op):
+            last_op[step.lane] = step
+        elif isinstance(step, RecordStream):
+            if step.lane != step.block.lane:
+                recorded[step.block].setdefault(step.lane, step.source)
+        elif isinstance(step, Free):
+            for key in recorded.pop(step.block, {}).items():
+                if key[0] in last_op:
+                    queue, wait = queues[key], last_wait.get(step.host)
+                    queue.append((last_op[key[0]], step.block.nbytes))
+                    pending[key] += step.block.nbytes
+                    while queue and wait and order.before(queue[0][0], wait):
+                        pending[key] -= queue.popleft()[1]
+                    entry = held.setdefault(key, Held(*key))
+                    entry.frees += 1
+                    entry.nbytes = max(entry.nbytes, pending[key])
+        elif not isinstance(step, Alloc):
+            last_wait[step.lane] = step
+    return sorted((entry for entry in held.values() if entry.nbytes), key=lambda entry: -entry.nbytes)

@@ -1,0 +1,159 @@
+"""Follow each block from allocation to reuse, and find the uses that outlast it."""
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from streamschool.checker.order import Order
+from streamschool.trace.model import Access, Alloc, Free, Lane, Op, RecordStream, Step, Trace
+
+
+class Straggler(NamedTuple):
+    """A stream's last use of a freed block, for which the allocator will not wait."""
+
+    op: Op
+    writes: bool
+    free: Free
+
+
+class Reuse(NamedTuple):
+    """An operator on a later block of the same pool, which is not ordered after a straggler."""
+
+    straggler: Straggler
+    op: Op
+    writes: bool
+    alloc: Alloc
+
+
+@dataclass(slots=True)
+class _Block:
+    alloc: Alloc
+    freed: bool = False
+    accesses: list[tuple[Op, Access]] = field(default_factory=list)
+    last_use: dict[Lane, tuple[Op, bool]] = field(default_factory=dict)
+    recorded: set[Lane] = field(default_factory=set)
+    stragglers: dict[Lane, Straggler] = field(default_factory=dict)  # on these very addresses
+    bystanders: list[Straggler] = field(default_factory=list)  # on blocks that it might have been given
+
+
+class _AddressSpace:
+    """The block, live or freed, that last covered each address of a device."""
+
+    def __init__(self) -> None:
+        self._starts = [-1]
+        self._blocks: list[_Block | None] = [None]
+        self.elsewhere: list[tuple[Op, Access]] = []  # accesses to memory that outlives the run
+
+    def at(self, address: int) -> _Block | None:
+        return self._blocks[bisect_right(self._starts, address) - 1]
+
+    def place(self, block: _Block) -> list[_Block]:
+        """Give the block its addresses, and return the blocks that had them."""
+        start, end = block.alloc.address, block.alloc.address + block.alloc.nbytes
+        covered = self._blocks[bisect_right(self._starts, start) - 1 : bisect_left(self._starts, end)]
+        span = slice(bisect_left(self._starts, start), bisect_right(self._starts, end))
+        self._starts[span], self._blocks[span] = [start, end], [block, self.at(end)]
+        return [old for old in covered if old]
+
+
+class Lifetimes:
+    """The accesses of a trace, grouped by allocation, and every unsafe reuse.
+
+    A freed block is safe if its stream waits for the other users before it next touches new memory, or if
+    they were given to `record_stream`. Which block an allocation really gets is luck, so any later allocation
+    on that stream counts as a reuse.
+    """
+
+    def __init__(self, trace: Trace, order: Order) -> None:
+        self.reuses: list[Reuse] = []
+        self._order = order
+        self._spaces: dict[str, _AddressSpace] = defaultdict(_AddressSpace)
+        self._blocks: dict[Alloc, _Block] = {}
+        self._latest: dict[Lane, Step] = {}
+        # By owning stream, the latest straggler from each line of code on other streams.
+        self._exposed: dict[Lane, dict[object, Straggler]] = defaultdict(dict)
+
+        mentioned = dict.fromkeys(s.block for s in trace.steps if isinstance(s, (Free, RecordStream)))
+        for alloc in mentioned:
+            if alloc not in order.position:  # older than the run
+                self._allocate(alloc)
+        for step in trace.steps:
+            if isinstance(step, Alloc):
+                self._allocate(step)
+            elif isinstance(step, Free):
+                self._free(step)
+            elif isinstance(step, RecordStream):
+                self._blocks[step.block].recorded.add(step.lane)
+            else:
+                self._latest[step.lane] = step
+                if isinstance(step, Op):
+                    self._run(step)
+
+    def accesses_by_allocation(self) -> list[list[tuple[Op, Access]]]:
+        known = [block.accesses for block in self._blocks.values()]
+        return known + [space.elsewhere for space in self._spaces.values()]
+
+    def unsettled(self) -> list[Straggler]:
+        """Stragglers that nothing had waited for when the run ended, though nothing had hit them either."""
+        hosts = [lane for lane in self._latest if lane.is_host]
+        return [
+            straggler
+            for owner, exposed in self._exposed.items()
+            for straggler in exposed.values()
+            if not any(self._has_waited(lane, straggler.op) for lane in (owner, *hosts))
+        ]
+
+    def _has_waited(self, lane: Lane, op: Op) -> bool:
+        return lane in self._latest and self._order.before(op, self._latest[lane])
+
+    def _allocate(self, alloc: Alloc) -> None:
+        block = self._blocks[alloc] = _Block(alloc)
+        position = self._order.position
+        for old in self._spaces[alloc.device].place(block):
+            # Memory reaches another stream's pool only through cudaFree, which waits for the whole device.
+            if old.freed and old.alloc.lane == alloc.lane:
+                for lane, straggler in old.stragglers.items():
+                    if position[straggler.op] >= position[block.stragglers.get(lane, straggler).op]:
+                        block.stragglers[lane] = straggler
+        exposed = self._exposed[alloc.lane]
+        for line, straggler in list(exposed.items()):
+            if self._has_waited(alloc.lane, straggler.op):
+                del exposed[line]
+        block.bystanders = list(exposed.values())
+
+    def _run(self, op: Op) -> None:
+        for access in op.accesses:
+            if 0 in access.shape:
+                continue
+            space = self._spaces[access.device]
+            block = space.at(access.address)
+            if block is None or block.freed:
+                space.elsewhere.append((op, access))
+                continue
+            block.accesses.append((op, access))
+            if op.lane not in block.last_use:
+                for straggler in (*block.stragglers.values(), *block.bystanders):
+                    if not self._order.before(straggler.op, op):
+                        self.reuses.append(Reuse(straggler, op, access.writes, block.alloc))
+                        self._exposed[block.alloc.lane].pop(_line(straggler), None)
+            block.last_use[op.lane] = op, access.writes
+
+    def _free(self, free: Free) -> None:
+        block, owner = self._blocks[free.block], free.block.lane
+        block.freed = True
+        if owner.is_host or not block.last_use:
+            return  # the pinned allocator waits for copies by itself, and a collective holds its tensors
+        guards = block.recorded - {owner}
+        block.stragglers = {
+            lane: Straggler(op, writes, free)
+            for lane, (op, writes) in block.last_use.items()
+            if not any(self._has_waited(guard, op) for guard in guards)
+        }
+        for lane, straggler in block.stragglers.items():
+            if lane != owner:
+                self._exposed[owner][_line(straggler)] = straggler
+
+
+def _line(straggler: Straggler) -> object:
+    return straggler.op.lane, straggler.op.source, straggler.free.block.source

@@ -1,0 +1,120 @@
+"""The verdict on a run, and the questions about its order that exercises ask."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from streamschool.checker.findings import Finding
+from streamschool.checker.held import Held
+from streamschool.checker.order import Order
+from streamschool.trace.model import Op, Step, Trace, Wait
+
+Selector = str | Callable[[Op], bool]  # a part of an operator's name or source line, or a test
+
+JSON_VERSION = 1
+
+
+@dataclass(repr=False)
+class Report:
+    trace: Trace
+    order: Order
+    findings: list[Finding]
+    held: list[Held] = field(default_factory=list)
+    unseen: list[str] = field(default_factory=list)
+
+    @property
+    def result(self) -> Any:
+        """What the checked function returned."""
+        return self.trace.result
+
+    @property
+    def host_waits(self) -> list[Wait]:
+        """Each time that a thread of the program blocked until other work had finished."""
+        waits = (step for step in self.trace.steps if isinstance(step, Wait))
+        return [w for w in waits if w.lane.is_host and w.mark.lane != w.lane and w.via not in _NOT_BLOCKING]
+
+    def ops(self, which: Selector = "") -> list[Op]:
+        """The matching operators, in issue order."""
+        ops = (step for step in self.trace.steps if isinstance(step, Op))
+        if isinstance(which, str):
+            return [op for op in ops if which in op.name or (op.source and which in op.source.text)]
+        return list(filter(which, ops))
+
+    def may_overlap(self, one: Selector, other: Selector) -> bool:
+        """Whether the program lets some operator of `one` run at the same time as some of `other`."""
+        others = self.ops(other)
+        return any(self.order.concurrent(a, b) for a in self.ops(one) for b in others)
+
+    @property
+    def summary(self) -> str:
+        ops = self.ops()
+        streams = {op.lane for op in ops if not op.lane.is_host}
+        caveat = ", but not everything could be checked" if self.unseen else ""
+        return (
+            f"{_count(len(self.findings), 'finding').capitalize()} in {_count(len(ops), 'operator')} on "
+            f"{_count(len(streams), 'stream')}{caveat} ({self.trace.label})."
+        )
+
+    @property
+    def notes(self) -> dict[str, list[str]]:
+        """What is worth knowing besides the findings, by heading."""
+        notes = {"Not checked": self.unseen, "Memory held by deferred frees": list(map(str, self.held))}
+        return {heading: items for heading, items in notes.items() if items}
+
+    def __repr__(self) -> str:
+        notes = ("\n  - ".join([f"{heading}:", *items]) for heading, items in self.notes.items())
+        text = "\n\n".join([self.summary, *map(str, self.findings), *notes])
+        return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+    def _repr_html_(self) -> str:
+        from streamschool.checker.page import report_html  # which loads the drawing library
+
+        return report_html(self)
+
+    def as_dict(self) -> dict[str, Any]:
+        """The report as JSON data."""
+        findings = [
+            {
+                "kind": finding.kind,
+                "count": finding.count,
+                "accesses": [
+                    {"operator": op.name, "does": verb, **_where(op)} for op, verb in finding.accesses
+                ],
+                "free": finding.free and _where(finding.free),
+                "problem": finding.problem,
+                "repair": finding.repair,
+            }
+            for finding in self.findings
+        ]
+        held = [
+            {
+                "stream": h.stream.name,
+                "source": h.source and h.source._asdict(),
+                "frees": h.frees,
+                "bytes": h.nbytes,
+            }
+            for h in self.held
+        ]
+        return {
+            "version": JSON_VERSION,
+            "simulated": self.trace.simulated,
+            "hardware": self.trace.hardware,
+            "findings": findings,
+            "held": held,
+            "unseen": self.unseen,
+        }
+
+
+_NOT_BLOCKING = ("allocator", "query")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{f'{number:,}' if number else 'no'} {noun}{'' if number == 1 else 's'}"
+
+
+def _where(step: Step) -> dict[str, Any]:
+    return {
+        "stream": step.lane.name,
+        "device": step.lane.device,
+        "source": step.source and step.source._asdict(),
+    }
