@@ -11,8 +11,6 @@ that returned True, a blocking copy, `work.wait()`, a future, and the allocator'
 Times are in seconds from the start of the trace.
 """
 
-import linecache
-import sys
 from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any, Literal, NamedTuple
@@ -35,18 +33,6 @@ class Source(NamedTuple):
     file: str  # a path, or "Cell In[3]"
     line: int
     text: str
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return source_at, tuple(self)  # a rank cannot tell that a file is one of the kernel's cells
-
-
-def source_at(file: str, line: int, text: str) -> Source:
-    """A `Source` that names the notebook cell, if `file` is one."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    cell = shell and shell.compile.format_code_name(file)
-    if cell:
-        return Source(" ".join(cell), line, text or linecache.getline(file, line).strip())
-    return Source(file, line, text)
 
 
 class Access(NamedTuple):

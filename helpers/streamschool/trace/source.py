@@ -6,7 +6,8 @@ import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 
-from streamschool.trace.model import Source, source_at
+from streamschool.ranks.cells import display_name
+from streamschool.trace.model import Source
 
 _MACHINERY = frozenset({"torch", "streamschool", "IPython", "ipykernel", *sys.stdlib_module_names})
 _PLAIN_NAMES = frozenset({"s", "self", "stream", "other"})
@@ -23,6 +24,10 @@ def _lines_of(frame: FrameType) -> dict[int, Source] | None:
     return _lines.setdefault(id(code), (code, {} if is_users else None))[1]
 
 
+def source_at(file: str, line: int) -> Source:
+    return Source(display_name(file), line, linecache.getline(file, line).strip())
+
+
 def user_source(frame: FrameType | None = None) -> Source | None:
     """The innermost running line outside torch, this package and the standard library.
 
@@ -35,9 +40,7 @@ def user_source(frame: FrameType | None = None) -> Source | None:
         if lines is not None:
             source = lines.get(frame.f_lasti)
             if source is None:
-                file, line = frame.f_code.co_filename, frame.f_lineno
-                text = linecache.getline(file, line, frame.f_globals).strip()
-                source = lines[frame.f_lasti] = source_at(file, line, text)
+                source = lines[frame.f_lasti] = source_at(frame.f_code.co_filename, frame.f_lineno)
             return source
         frame = frame.f_back
     return None
@@ -57,7 +60,7 @@ def _variables() -> Iterator[tuple[str, object]]:
             attributes = getattr(local.get("self"), "__dict__", {})
             for name, value in [*local.items(), *attributes.items(), *frame.f_globals.items()]:
                 yield str(name), value
-                if type(value) in (list, tuple) and len(value) <= 64:
+                if (type(value) is list or type(value) is tuple) and len(value) <= 64:
                     yield from ((f"{name}[{index}]", item) for index, item in enumerate(value))
         frame = frame.f_back
 

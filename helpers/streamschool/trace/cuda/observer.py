@@ -1,0 +1,300 @@
+"""Note every operator, event, synchronisation and allocation of a run on real CUDA.
+
+This runs in the program's way, so it only takes notes. `translate` makes sense of them afterwards.
+"""
+
+import itertools
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from streamschool.internals import tracing
+from streamschool.internals.operators import OpOverload, composite_kernel, schema_of
+from streamschool.trace.cuda.signals import Call, Signal, What
+from streamschool.trace.log import HOST, Log
+from streamschool.trace.model import Access, Lane, Op
+from streamschool.trace.operators import Kind, Operator, Touch, access, describe
+from streamschool.trace.source import user_source
+
+Accesses = tuple[Access, ...]
+
+_HOST_RANGE = 1 << 40
+_VIA_OF_FUNCTION = {
+    "Stream.wait_stream": "wait_stream",
+    "Stream.wait_event": "wait_event",
+    "Stream.record_event": "event.record",
+    "Stream.synchronize": "synchronize",
+    "Event.record": "event.record",
+    "Event.wait": "wait_event",
+    "Event.synchronize": "synchronize",
+    "synchronize": "synchronize",
+    "_engine_run_backward": "backward",
+}
+_VIA_OF_CALLBACK = {"record": "event.record", "wait": "wait"}
+
+
+@dataclass(slots=True)
+class Thread:
+    host: Lane
+    followed: bool = False  # whether its operators are seen
+    via: str | None = None  # the call that it is in, where frames would not tell
+    inside: list[Signal] | None = None  # where its signals go while it is in an operator
+    host_ops: bool = True
+
+
+class Observer(tracing.Mode):
+    def __init__(self, log: Log) -> None:
+        super().__init__()
+        self.log = log
+        self.notes: list[Call | Signal] = []
+        self.origin = time.time()  # the clock of the profiler and of the allocator's history
+        self.active = True
+        self.tokens: WeakKeyDictionary[Any, tuple[Any, ...]] = WeakKeyDictionary()  # of works and futures
+        self._threads: dict[int, Thread] = {}
+        self._streams: dict[tuple[int, int], Lane] = {}
+        self._host_bases: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
+        self._fresh_bases = itertools.count(_HOST_RANGE, _HOST_RANGE)
+        self._newest_work: Any = None
+
+    # Threads and streams
+
+    def thread(self) -> Thread:
+        """Python's threads share one lane: they can order each other in more ways than could be followed."""
+        ident = threading.get_ident()
+        if ident not in self._threads:
+            is_pythons = any(
+                known.ident == ident and not known.name.startswith("Dummy") for known in threading.enumerate()
+            )
+            self._threads[ident] = Thread(
+                HOST if is_pythons else self.log.lane(ident, "cpu", "worker thread")
+            )
+        return self._threads[ident]
+
+    @contextmanager
+    def following(self) -> Iterator[Thread]:
+        """See this thread's operators. Backward runs on it too, with the same streams as ever."""
+        thread = self.thread()
+        thread.followed = True
+        with self.on_this_thread(), torch.autograd.set_multithreading_enabled(False):
+            yield thread
+
+    def stream(self, device: int, handle: int, name: str = "stream") -> Lane:
+        key = (-1 if handle else device, handle)
+        if key not in self._streams:
+
+            def matches(value: object) -> bool:
+                return issubclass(type(value), torch.cuda.Stream) and value.cuda_stream == handle  # type: ignore[attr-defined]
+
+            where = f"cuda:{device}"
+            self._streams[key] = (
+                self.log.lane(key, where, name, matches) if handle else self.log.default_lane(where)
+            )
+        return self._streams[key]
+
+    # Signals
+
+    def signal(self, what: What, subject: Any, lane: Lane | None, via: str) -> None:
+        thread = self.thread()
+        note = Signal(
+            what, subject, lane or thread.host, via, thread.host, user_source(), time.time() - self.origin
+        )
+        (self.notes if thread.inside is None else thread.inside).append(note)  # type: ignore[arg-type]
+
+    def callbacks(self) -> dict[str, Callable[..., None]]:
+        return {
+            "record": partial(self._on_cuda_call, "record"),
+            "wait": partial(self._on_cuda_call, "wait"),
+            "event_sync": partial(self._on_cuda_call, "event_sync"),
+            "stream_sync": partial(self._on_cuda_call, "stream_sync", None),
+            "device_sync": partial(self._on_cuda_call, "device_sync", None),
+            "alloc": partial(self._on_memory, "alloc"),
+            "free": partial(self._on_memory, "free"),
+        }
+
+    def _on_cuda_call(self, what: What, event: int | None, stream: int = 0) -> None:
+        thread = self.thread()
+        if thread.host is HOST and not thread.followed:
+            self.log.unseen("the operators of a thread that was already running when the recording began")
+        via = thread.via or _via(sys._getframe(1).f_back) or _VIA_OF_CALLBACK.get(what, "synchronize")
+        name = {"nccl": "NCCL stream", "gloo": "Gloo stream"}.get(
+            via, "callback stream" if via.startswith("future") or thread.host is not HOST else "stream"
+        )
+        self.signal(what, event, self.stream(tracing.current_device(), stream, name), via)
+
+    def _on_memory(self, what: What, address: int) -> None:
+        self.notes.append(Signal(what, address, HOST, "", HOST, user_source(), time.time() - self.origin))
+
+    # Operators
+
+    def on_compiled_code(self) -> None:
+        self.log.unseen("the code that torch.compile generates: the function ran eagerly instead")
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if types and any(kind is not torch.Tensor for kind in types):
+            return NotImplemented  # a subclass such as DTensor first turns it into plain operators
+        if not self.active:
+            return func(*args, **kwargs)
+        if not isinstance(func, OpOverload):
+            self.log.unseen(f"the operators inside {func.name()}")
+            return func(*args, **kwargs)
+        if (composite := composite_kernel(func)) is not None:
+            with self.on_this_thread():
+                return composite(*args, **kwargs)
+        operator = describe(func)
+        self._newest_work = None
+        if operator.kind == "collective":
+            return self._collective(func, operator, args, kwargs)
+        if not operator.touches_memory:
+            if operator.name == "record_stream":
+                self._record_stream(*args)
+            return func(*args, **kwargs)
+        thread = self.thread()
+        inside: list[Signal] = []
+        thread.inside, issued = inside, time.time()
+        try:
+            result = func(*args, **kwargs)
+        except BaseException:
+            self.notes += inside
+            raise
+        finally:
+            thread.inside = None
+        self.note(operator.name, operator.kind, operator.touched(args, kwargs, result), issued, inside)
+        return result
+
+    def note(
+        self,
+        name: str,
+        kind: Kind,
+        touched: list[Touch],
+        issued: float,
+        inside: list[Signal],
+        device: int = -1,
+    ) -> None:
+        """Note an operator that has just returned. `device` is where it ran, if no tensor says so."""
+        returned, thread, source = time.time() - self.origin, self.thread(), user_source()
+        on_stream, on_host, blocks, first = self._accesses(touched, kind)
+        device, host, issued = max(device, first), thread.host, issued - self.origin
+        if device >= 0:
+            lane = self.stream(device, tracing.current_stream(device))
+            op = Op(
+                lane=lane, host=host, source=source, issued=issued, name=name, kind=kind, accesses=on_stream
+            )
+            self.notes.append(Call(op, blocks, inside, returned))
+            if on_host and not inside and any(touch.writes for touch in on_host):
+                self.signal("stream_sync", None, lane, "blocking copy")  # as any to pageable memory is
+            issued = returned
+        else:
+            self.notes += inside
+        if on_host and thread.host_ops:
+            op = Op(
+                lane=host, host=host, source=source, issued=issued, name=name, kind=kind, accesses=on_host
+            )
+            self.notes.append(Call(op, [], [], returned))
+
+    def _accesses(self, touched: list[Touch], kind: Kind) -> tuple[Accesses, Accesses, list[int], int]:
+        """What a stream touches, what the host touches, the CUDA blocks, and the first CUDA device or -1."""
+        on_stream: list[Access] = []
+        on_host: list[Access] = []
+        blocks, device = [], -1
+        for tensor, writes in touched:
+            if tensor.layout is not torch.strided or tensor.is_nested:
+                self.log.unseen("what operators on sparse or nested tensors read and write")
+            elif tensor.is_cuda:
+                index = tensor.get_device()
+                touch = access(tensor, f"cuda:{index}", tensor.data_ptr(), writes)
+                on_stream.append(touch)
+                blocks.append(touch.address - int(tensor.storage_offset()) * touch.itemsize)
+                device = index if device < 0 else device
+            elif tensor.is_cpu:
+                touch = access(tensor, "cpu", self._host_address(tensor), writes)
+                is_dma = kind == "copy" and any(other.is_cuda for other, _ in touched) and tensor.is_pinned()
+                (on_stream if is_dma else on_host).append(touch)
+        return tuple(on_stream), tuple(on_host), blocks, device
+
+    def _host_address(self, tensor: torch.Tensor) -> int:
+        """Host memory is never reused too early, so each storage gets addresses that no other has had."""
+        storage = tensor.untyped_storage()
+        base = self._host_bases.get(storage) or self._host_bases.setdefault(storage, next(self._fresh_bases))
+        return base + int(tensor.storage_offset()) * tensor.element_size()
+
+    def _record_stream(self, tensor: torch.Tensor, stream: torch.Stream) -> None:
+        if tensor.is_cuda and tensor.layout is torch.strided:
+            ids = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
+            lane = self.stream(stream.device_index, torch.cuda.Stream(**ids).cuda_stream)
+            self.signal("record_stream", tensor.untyped_storage().data_ptr(), lane, "record_stream")
+
+    def _collective(self, func: OpOverload, operator: Operator, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        named = dict(
+            zip((argument.name for argument in schema_of(func).arguments), args, strict=False), **kwargs
+        )
+        if "process_group" not in named:
+            return func(*args, **kwargs)
+        touched = operator.touched(args, kwargs)
+        where = (touched[0][0] if touched else named["tensor"]).device
+        backend, thread = tracing.backend_name(named["process_group"], where), self.thread()
+        on_stream, on_host, blocks, _ = self._accesses(touched, "collective")
+        lane = (
+            self.stream(where.index, tracing.current_stream(where.index))
+            if where.type == "cuda"
+            else thread.host
+        )
+        issued = time.time() - self.origin
+        op = Op(
+            lane=lane,
+            host=thread.host,
+            source=user_source(),
+            issued=issued,
+            name=operator.name,
+            kind="collective",
+            accesses=(*on_stream, *on_host),
+        )
+        call = Call(op, blocks)
+        if backend not in ("nccl", "gloo"):
+            self.log.unseen(f"where the collectives of the {backend} backend run")
+        elif on_stream and backend == "gloo":
+            call.runs_on = "staging"
+        elif on_host and named.get("async_op", True):
+            if _python_will_wait(sys._getframe(2)):
+                call.runs_on = "worker"
+            else:
+                self.log.unseen("waits made in C++ for collectives on CPU tensors, as in DDP on the CPU")
+        self.notes.append(call)  # now, because a worker thread may get to it before it returns
+        outer, thread.inside, thread.via = thread.via, call.inside, backend
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            thread.inside, thread.via, call.returned = None, outer, time.time() - self.origin
+        boxed = result[-1] if isinstance(result, tuple) else result
+        if boxed is not None and named.get("async_op", True) | (backend == "gloo"):
+            # Python's caller gets this very object, if it is still alive by then.
+            self._newest_work = torch.distributed.Work.unbox(boxed)
+            if self._newest_work is not None:
+                self.tokens[self._newest_work] = (call,)
+        return result
+
+
+def _via(frame: FrameType | None) -> str | None:
+    """The outermost of the innermost frames that are torch's own ways to synchronise."""
+    via = None
+    while frame is not None and frame.f_code.co_qualname in _VIA_OF_FUNCTION:
+        via, frame = _VIA_OF_FUNCTION[frame.f_code.co_qualname], frame.f_back
+    return via
+
+
+def _python_will_wait(caller: FrameType) -> bool:
+    """Whether a collective's handle goes to Python code, whose wait can be seen."""
+    module = str(caller.f_globals.get("__name__"))
+    is_python = module == "torch.distributed.distributed_c10d" or not module.startswith(("torch.", __name__))
+    return is_python and not tracing.in_backward()
