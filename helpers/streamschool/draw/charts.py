@@ -163,8 +163,9 @@ def lines(
     doubling = across.log and len(xs) > 0 and bool(np.all(np.log2(xs[: len(xs) - len(guides)]) % 1 == 0))
     _draw_x_axis(sheet, rect, across, x, base=2 if doubling else 10)
     for value, text in up.ticks(7):
-        sheet.line([(rect.left, up(value)), (rect.right, up(value))], theme.BAND, layer=0)
-        sheet.text(rect.left - 7, float(up(value)), text, align="right", font=SMALL, colour=theme.MUTED)
+        level = float(up(value))
+        sheet.line([(rect.left, level), (rect.right, level)], theme.BAND, layer=0)
+        sheet.text(rect.left - 7, level, text, align="right", font=SMALL, colour=theme.MUTED)
     for text, value in guides.items():
         sheet.guide(rect, float(across(value)), text)
 

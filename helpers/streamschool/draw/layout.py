@@ -4,21 +4,27 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
+from streamschool.draw.sheet import NORMAL
 from streamschool.trace.model import Alloc, Free, Lane, Mark, Op, RecordStream, Step, Trace, Wait
 
 INSTANT = 1e-10  # seconds; the least that an operator takes, so that it has two ends
 OP_WIDTH, WAIT_WIDTH, ENQUEUE_GAP = 10, 5, 3.5  # the least pixels for each, while there is room
 SPARE = 0.22  # the share of the axis that may go to widening short steps
-NEIGHBOURS = 3  # steps each side of a marked one that keep their full width in a crowded order layout
+NEIGHBOURS = 1  # steps each side of a marked one that keep their full width in a crowded order layout
+Need = tuple[float, float, float]  # from and to, in seconds, and the least pixels between them
 POINT_NAMES = {Alloc: "allocate", Free: "free", RecordStream: "record_stream"}
 
 
 def name_of(step: Step) -> str:
+    """A sleep stands in for real work, so the comment on its line, if there is one, names it."""
     if isinstance(step, Op):
-        return step.name
+        comment = step.source.text.partition("  # ")[2] if step.kind == "sleep" and step.source else ""
+        return comment or step.name
     return step.via if isinstance(step, Mark | Wait) else POINT_NAMES[type(step)]
 
 
@@ -44,9 +50,9 @@ class Layout:
     issued: np.ndarray
     start: np.ndarray
     end: np.ndarray
-    place: Callable[[np.ndarray], np.ndarray]  # seconds to pixels, for memory samples
+    place: Callable[[np.ndarray], Any]  # seconds to pixels, for memory samples
     duration: float | None = None  # in seconds, if laid out by time
-    widened: bool = False
+    true_width: np.ndarray | None = None  # what `end - start` would be without widening
 
 
 @dataclass
@@ -75,7 +81,12 @@ def by_time(
     ]
     begin, end = window or (0, max(*ends, 1e-6))
     axis = Axis(begin, width / (end - begin))
-    needs = [_needs(trace, spans, axis, width) for trace, spans in zip(traces, times, strict=True)]
+    for named in (True, False):  # wide enough for the operators' names, if every trace has the room
+        needs = [_needs(trace, spans, axis, width, named) for trace, spans in zip(traces, times, strict=True)]
+        lacking = max(sum(max(0, least - (b - a) * axis.scale) for a, b, least in need) for need in needs)
+        if (share := min(1, SPARE * width / (lacking or 1))) == 1:
+            break
+    needs = [[(a, b, least * share) for a, b, least in need if share * OP_WIDTH >= 2] for need in needs]
     for _ in range(4):  # make room for what is nudged past the end
         warps = [_warp(need, axis) for need in needs]
         overflow = max(float(warp(np.array([end]))[0]) for warp in warps) - width
@@ -85,8 +96,8 @@ def by_time(
     layouts = []
     for spans, warp, duration in zip(times, warps, ends, strict=True):
         pixels = warp(spans)
-        widened = bool((pixels - axis(spans)).max(initial=0) > 2)
-        layouts.append(Layout(pixels[0], pixels[1], pixels[2], warp, duration, widened))
+        true_width = (spans[2] - spans[1]) * axis.scale
+        layouts.append(Layout(pixels[0], pixels[1], pixels[2], warp, duration, true_width))
     return layouts, axis
 
 
@@ -113,8 +124,8 @@ def _times(trace: Trace) -> np.ndarray:
     return np.array([[step.issued for step in trace.steps], starts, ends])
 
 
-def _needs(trace: Trace, times: np.ndarray, axis: Axis, width: float) -> list[tuple[float, float, float]]:
-    """The (from, to, least pixels) of each interval that should stay visible; none if there are too many."""
+def _needs(trace: Trace, times: np.ndarray, axis: Axis, width: float, named: bool) -> list[Need]:
+    """The intervals that should stay visible; none if there are too many."""
     issued, start, end = times
     visible = np.flatnonzero((end > start) & (axis(start) >= 0) & (axis(end) <= width + 1e-6))
     if len(visible) > width:
@@ -122,15 +133,14 @@ def _needs(trace: Trace, times: np.ndarray, axis: Axis, width: float) -> list[tu
     ops = [i for i in visible if isinstance(trace.steps[i], Op)]
     blocks = [i for i in visible if kind_of(trace.steps[i]) == "blocked"]
     enqueues = sorted({issued[i] for i in ops if axis(issued[i]) >= 0})
-    needs: set[tuple[float, float, float]] = {(start[i], end[i], OP_WIDTH) for i in ops}
-    needs |= {(start[i], end[i], WAIT_WIDTH) for i in blocks}
-    needs |= {(a, b, ENQUEUE_GAP) for a, b in zip(enqueues, enqueues[1:], strict=False)}
-    lacking = sum(max(0, least - (b - a) * axis.scale) for a, b, least in needs)
-    share = min(1, SPARE * width / (lacking or 1))
-    return [(a, b, least * share) for a, b, least in needs] if share * OP_WIDTH >= 2 else []
+    needs: set[Need] = {(start[i], end[i], WAIT_WIDTH) for i in blocks}
+    for i in ops:
+        least = NORMAL.width(name_of(trace.steps[i])[:16]) + 14 if named else OP_WIDTH
+        needs.add((start[i], end[i], least))
+    return [*needs, *((a, b, ENQUEUE_GAP) for a, b in pairwise(enqueues))]
 
 
-def _warp(needs: list[tuple[float, float, float]], axis: Axis) -> Callable[[np.ndarray], np.ndarray]:
+def _warp(needs: list[Need], axis: Axis) -> Callable[[np.ndarray], np.ndarray]:
     """The map from seconds to pixels that is closest to `axis` and gives every interval its least width."""
     ending = defaultdict(list)
     for begin, end, least in needs:
@@ -145,7 +155,7 @@ def _warp(needs: list[tuple[float, float, float]], axis: Axis) -> Callable[[np.n
 def by_order(traces: Sequence[Trace], width: float, marked: Collection[Step]) -> list[Layout]:
     """Give each step a column of its own, in the order of issue."""
     columns = [_columns(trace, width, marked) for trace in traces]
-    scale = min(1.5, width / max(1, *(widths.sum() for widths in columns)))
+    scale = min(2, width / max(1, *(widths.sum() for widths in columns)))
     layouts = []
     for trace, widths in zip(traces, columns, strict=True):
         edges = np.concatenate([[0], np.cumsum(widths * scale)])
@@ -158,7 +168,9 @@ def by_order(traces: Sequence[Trace], width: float, marked: Collection[Step]) ->
                 start[i] = end[i] = last_end[step.lane]
             elif kind == "mark":
                 start[i] = end[i] = last_end.get(step.lane, start[i])
-            elif kind in ("point", "waiting"):
+            elif kind == "waiting":
+                start[i] = end[i]
+            elif kind == "point":
                 start[i] = end[i] = (start[i] + end[i]) / 2
             if kind != "point":
                 last_end[step.lane] = end[i]
@@ -182,9 +194,9 @@ def _columns(trace: Trace, width: float, marked: Collection[Step]) -> np.ndarray
         previous = call
     shown = np.flatnonzero(widths)
     is_marked = np.array([trace.steps[i] in marked for i in shown], bool)
-    if widths.sum() > 1.5 * width and is_marked.any():
+    if widths.sum() > width and is_marked.any():
         near = np.convolve(is_marked, np.ones(2 * NEIGHBOURS + 1))[NEIGHBOURS:-NEIGHBOURS] > 0
         if not near.all():
             far = shown[~near]
-            widths[far] *= min(1, 0.25 * width / widths[far].sum())
+            widths[far] *= min(1, max(0.2 * width, width - widths[shown[near]].sum()) / widths[far].sum())
     return widths

@@ -80,4 +80,4 @@ def render(fig: Figure, alt: str) -> Picture:
     pixels = Image.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba(), "raw", "RGBA", 0, 1)
     png = io.BytesIO()
     pixels.convert("RGB").quantize(method=Image.Quantize.FASTOCTREE).save(png, "PNG")
-    return Picture(png.getvalue(), " ".join(filter(None, [fig.get_label(), alt])), fig)
+    return Picture(png.getvalue(), f"{fig.get_label()} {alt}".strip(), fig)

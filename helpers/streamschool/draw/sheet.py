@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.backends.backend_agg import RendererAgg
 from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.figure import Figure
@@ -22,6 +23,7 @@ from streamschool.draw.picture import SHARPNESS, Picture, render, themed
 MARGIN = 16
 Align = Literal["left", "center", "right"]
 Point = tuple[float, float]
+Spot = tuple[float, float, Align]
 _DPI = 72 * SHARPNESS  # so that a point is a CSS pixel
 
 
@@ -98,24 +100,28 @@ def _legend_places(names: Iterable[str]) -> Iterator[tuple[float, float, float]]
 class Sheet:
     """A header, then `height` pixels to draw on, with y running down from 0. Use it under `themed()`.
 
-    Shapes stack by `layer`, then in the order in which each style was first used.
+    Shapes stack by `layer`, then in the order drawn, with a layer's lines above its fills.
     """
 
     def __init__(self, title: str, label: object, height: float) -> None:
         source = "" if label is None else str(label)
-        header = 12 + 24 * bool(title) + 22 * bool(source)
+        source_left = theme.WIDTH - MARGIN - NORMAL.width(source[:200]) - 18
+        one_line = bool(title) and MARGIN + TITLE.width(title[:200]) + 30 < source_left
+        header = 12 + 26 * bool(title) + 22 * (bool(source) and not one_line)
         total = math.ceil(header + height)
         self.figure = Figure((theme.WIDTH / 72, total / 72), dpi=_DPI, facecolor=theme.PAPER)
         self.figure.set_label(" ".join(f"{part.rstrip('.')}." for part in (title, source) if part))
         self._transform = Affine2D().scale(1, -1).translate(0, total - header).scale(SHARPNESS)
         self._bounds = Rect(2, -header, theme.WIDTH - 2, height)
         self._taken: list[Rect] = []
-        self._collections: dict[tuple[Any, ...], list[np.ndarray]] = defaultdict(list)
+        self._shapes: dict[int, list[tuple[np.ndarray, str, str]]] = defaultdict(list)
+        self._lines: dict[int, list[tuple[np.ndarray, str, float, str]]] = defaultdict(list)
         self.text(MARGIN, 21 - header, title, font=TITLE)
-        self.source(MARGIN, -11, source)
+        x, y = (source_left, 21 - header) if one_line else (MARGIN, -13)
+        self._source(x, y, source)
         self._flush()
 
-    def source(self, x: float, y: float, source: str) -> None:
+    def _source(self, x: float, y: float, source: str) -> None:
         """Say where the numbers came from, with a first word such as "measured" as a badge."""
         for word, colour in theme.SOURCES.items():
             if source.lower().startswith(word):
@@ -126,7 +132,7 @@ class Sheet:
         self.text(x, y, source, colour=theme.MUTED)
 
     def shape(self, points: ArrayLike, fill: str = "none", edge: str = "none", layer: int = 1) -> None:
-        self._collections[layer, PolyCollection, fill, edge, 1, "solid"].append(np.asarray(points))
+        self._shapes[layer].append((np.asarray(points), fill, edge))
 
     def box(self, rect: Rect, fill: str = "none", edge: str = "none", layer: int = 1) -> None:
         left, top, right, bottom = rect
@@ -153,7 +159,7 @@ class Sheet:
         style: str = "solid",
         layer: int = 2,
     ) -> None:
-        self._collections[layer, LineCollection, "none", colour, width, style].append(np.asarray(points))
+        self._lines[layer].append((np.asarray(points), colour, width, style))
 
     def outline(self, rect: Rect, colour: str, width: float = 2, layer: int = 3) -> None:
         left, top, right, bottom = rect
@@ -184,7 +190,7 @@ class Sheet:
         text = font.shorten(text, min(room, theme.WIDTH - MARGIN - x) if align == "left" else room)
         width, pad = font.width(text), 5 if backing not in (None, theme.PAPER) else 2
         left = x - share * width
-        rect = Rect(left - pad, y - font.size * 0.68, left + width + pad, y + font.size * 0.68)
+        rect = Rect(left - pad, y - font.size * 0.66, left + width + pad, y + font.size * 0.66)
         inside = self._bounds.left <= rect.left and rect.right <= self._bounds.right
         if not text.strip() or not inside or any(rect.overlaps(other) for other in self._taken):
             return None
@@ -192,18 +198,14 @@ class Sheet:
         if backing:
             self.box(rect, backing, layer=4)
         style: dict[str, Any] = {"color": colour, "fontproperties": _properties(font), "parse_math": False}
-        self.figure.add_artist(
-            Text(left, y + font.size * 0.35, text, transform=self._transform, zorder=9, **style)
-        )
+        self._add(Text(left, y + font.size * 0.35, text, zorder=9, **style))
         return rect
 
-    def avoid(self, tail: Point, head: Point) -> None:
-        """Keep later labels off a line, if it is upright. Others pass behind a label's backing."""
-        if abs(tail[0] - head[0]) < 12:
-            (left, right), (top, bottom) = sorted([tail[0], head[0]]), sorted([tail[1], head[1]])
-            self._taken.append(Rect(left - 2, top, right + 2, bottom))
+    def avoid(self, rect: Rect) -> None:
+        """Keep later labels out of `rect`."""
+        self._taken.append(rect)
 
-    def first_fit(self, spots: Iterable[tuple[float, float, Align]], text: str, **style: Any) -> Rect | None:
+    def first_fit(self, spots: Iterable[Spot], text: str, **style: Any) -> Rect | None:
         """Write `text` at the first of `spots` that is free."""
         return next(
             filter(None, (self.text(x, y, text, align=align, **style) for x, y, align in spots)), None
@@ -230,7 +232,18 @@ class Sheet:
             return render(self.figure, alt)
 
     def _flush(self) -> None:
-        for (layer, collection, fill, edge, width, style), shapes in self._collections.items():
-            colours = {"facecolors": fill, "edgecolors": edge, "linewidths": width, "linestyles": style}
-            self.figure.add_artist(collection(shapes, transform=self._transform, zorder=layer, **colours))
-        self._collections.clear()
+        """Hand the shapes to matplotlib, as one artist for each layer."""
+        for layer, shapes in self._shapes.items():
+            points, fills, edges = zip(*shapes, strict=True)
+            self._add(PolyCollection(points, facecolors=fills, edgecolors=edges, zorder=layer))
+        for layer, lines in self._lines.items():
+            points, colours, widths, styles = zip(*lines, strict=True)
+            self._add(
+                LineCollection(points, colors=colours, linewidths=widths, linestyles=styles, zorder=layer)
+            )
+        self._shapes.clear()
+        self._lines.clear()
+
+    def _add(self, artist: Artist) -> None:
+        artist.set_transform(self._transform)
+        self.figure.add_artist(artist)

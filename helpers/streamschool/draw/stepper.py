@@ -8,10 +8,10 @@ import ipywidgets
 import numpy as np
 
 from streamschool.draw import theme
-from streamschool.draw.lanes import Painter
 from streamschool.draw.layout import name_of
+from streamschool.draw.painter import Painter
 from streamschool.draw.picture import Picture, themed
-from streamschool.draw.sheet import MARGIN, SMALL, Font, Rect, Sheet
+from streamschool.draw.sheet import MARGIN, SMALL, Font, Rect, Sheet, Spot
 from streamschool.draw.timelines import Plan
 from streamschool.draw.widgets import Explorer
 from streamschool.trace.model import Free, Mark, Op, RecordStream, Source, Step, Trace, Wait
@@ -41,12 +41,15 @@ def step_through(trace: Trace, *, title: str = "", start: int = 1) -> Explorer:
         lines = max(4, min(LINES, len(sources)))
         sheet = Sheet(title, plan.source, plan.height + lines * LINE_HEIGHT + 24)
         (painter,) = plan.draw(sheet, upto=frame.stop)
-        words = _narrate(steps) + _draw_progress(painter, frame, timed=plan.span is not None)
+        words = _narrate(steps)
+        progress = _draw_progress(painter, frame, timed=plan.span is not None)
         _draw_code(sheet, plan.height, lines, sources, steps[0].source)
-        for i, line in enumerate(textwrap.wrap(words, 42, max_lines=lines + 1, placeholder=" …")):
-            sheet.text(MARGIN + CODE_WIDTH + 16, plan.height + 8 + i * (LINE_HEIGHT - 1), line, font=PROSE)
+        bottom = plan.height + (lines - 0.5) * LINE_HEIGHT + 8
+        sheet.text(MARGIN + CODE_WIDTH + 16, bottom, progress, colour=theme.MUTED)
+        for i, line in enumerate(textwrap.wrap(words, 42, max_lines=lines - 1, placeholder=" …")):
+            sheet.text(MARGIN + CODE_WIDTH + 16, plan.height + 8 + i * LINE_HEIGHT, line, font=PROSE)
         code = steps[0].source.text.strip() if steps[0].source else "no source line"
-        return sheet.render(f"Step {step} of {len(frames)}: {code}. {words}")
+        return sheet.render(f"Step {step} of {len(frames)}: {code}. {words} {progress}")
 
     first = start if start > 0 else len(frames) + 1 + start
     slider = ipywidgets.IntSlider(
@@ -109,10 +112,10 @@ def _draw_progress(painter: Painter, frame: range, timed: bool) -> str:
     now = np.where(on_host, painter.end[mine], painter.issued[mine]).max()
     sheet, rect = painter.sheet, painter.rect
     sheet.line([(now, rect.top + 2), (now, rect.bottom + 16)], theme.ALERT, 1.5, layer=3)
-    spots = [(now + 6, rect.top + 7, "left"), (now - 6, rect.top + 7, "right")]
-    sheet.first_fit(spots, "the host is here", font=SMALL, colour=theme.ALERT)  # type: ignore[arg-type]
+    spots: list[Spot] = [(now + 6, rect.top + 7, "left"), (now - 6, rect.top + 7, "right")]
+    sheet.first_fit(spots, "the host is here", font=SMALL, colour=theme.ALERT)
     enqueued = painter.end[painter.enqueued]
-    return f" So far: {len(enqueued):,} enqueued, {int((enqueued <= now).sum()):,} finished."
+    return f"So far {len(enqueued):,} enqueued, {int((enqueued <= now).sum()):,} finished."
 
 
 def _draw_code(

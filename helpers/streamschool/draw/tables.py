@@ -8,6 +8,8 @@ from typing import Any
 
 from streamschool.draw import theme
 
+NO_MATH = "tex2jax_ignore mathjax_ignore"  # the classes that keep "$" a dollar sign in a notebook
+
 
 @dataclass(frozen=True, repr=False)
 class Table:
@@ -22,17 +24,17 @@ class Table:
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         pads = [str.rjust if numeric else str.ljust for numeric in self.numeric]
         aligned = (
-            "  ".join(pad(*cell) for pad, *cell in zip(pads, line, widths, strict=True)) for line in lines
+            "  ".join(pad(cell, width) for pad, cell, width in zip(pads, line, widths, strict=True))
+            for line in lines
         )
         return "\n".join(line.rstrip() for line in (self.caption, *aligned) if line)
 
     def html(self) -> str:
         body = "".join(self._row("td", row, i in self.highlight) for i, row in enumerate(self.rows))
         caption = f'<caption style="caption-side:top;text-align:left">{html.escape(self.caption)}</caption>'
-        return (
-            f'<table class="tex2jax_ignore mathjax_ignore" style="margin-left:0">{caption * bool(self.caption)}'
-            f"<thead>{self._row('th', self.columns, bold=True)}</thead><tbody>{body}</tbody></table>"
-        )
+        head = self._row("th", self.columns, bold=True)
+        parts = f"{caption * bool(self.caption)}<thead>{head}</thead><tbody>{body}</tbody>"
+        return f'<table class="{NO_MATH}" style="margin-left:0">{parts}</table>'
 
     def _row(self, tag: str, cells: list[str], bold: bool) -> str:
         style = "padding:3px 12px;" + "font-weight:bold;" * bold

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from streamschool.draw import theme
-from streamschool.draw.lanes import FILLS, KEY, Lanes, Painter, lanes_in
+from streamschool.draw.lanes import WORK, Lanes, lanes_in
 from streamschool.draw.layout import by_order, by_time, has_times, name_of
 from streamschool.draw.memory_plot import (
     LEGEND,
@@ -17,12 +17,14 @@ from streamschool.draw.memory_plot import (
     draw_time_axis,
     source_of,
 )
+from streamschool.draw.painter import FILLS, ROW, Painter
 from streamschool.draw.picture import Picture, themed
 from streamschool.draw.sheet import MARGIN, NORMAL, SMALL, STRONG, Rect, Sheet
 from streamschool.trace.model import Step, Trace
 
 HEADING, MEMORY_ROW, FOOTER = 26, 68, 74
 RIGHT = theme.WIDTH - MARGIN - 10
+KEY = {kind: kind for kind in WORK} | {"blocked": "host blocked", "waiting": "stream waits"}
 Marks = Mapping[Step, str] | Iterable[Step]
 
 
@@ -87,7 +89,7 @@ class Plan:
         self.memory = [by_device(trace.memory) if memory else {} for trace in self.traces]
         self.source = source_of(*self.traces)
         self.height = FOOTER + sum(
-            HEADING * bool(name) + panel.height + MEMORY_ROW * len(devices) + 12
+            HEADING * bool(name) + ROW * len(panel.names) + MEMORY_ROW * len(devices) + 12
             for name, panel, devices in zip(self.names, self.panels, self.memory, strict=True)
         )
 
@@ -97,9 +99,11 @@ class Plan:
             if self.names[i]:
                 self._draw_heading(sheet, i, y)
                 y += HEADING
-            painters.append(Painter(sheet, lanes, Rect(self.left, y, RIGHT, y + lanes.height), upto))
+            painters.append(
+                Painter(sheet, lanes, Rect(self.left, y, RIGHT, y + ROW * len(lanes.names)), upto)
+            )
             painters[-1].draw(self.notes, launches, points=bool(self.memory[i]))
-            y += lanes.height
+            y += ROW * len(lanes.names)
             for device in self.memory[i]:
                 self._draw_memory(sheet, i, device, y)
                 y += MEMORY_ROW
@@ -157,7 +161,7 @@ class Plan:
         y += 37
         x = sheet.legend(y, {name: FILLS[kind] for kind, name in KEY.items() if kind in kinds})
         if "enqueue" in kinds:
-            sheet.line([(x + 4, y - 6), (x + 4, y + 6)], theme.INK, 1.2)
+            sheet.line([(x + 4, y - 6), (x + 4, y + 6)], theme.MUTED, 1.2)
             sheet.text(x + 12, y, "host enqueues", font=SMALL, colour=theme.MUTED)
             x += 26 + SMALL.width("host enqueues")
         if "arrow" in kinds:
@@ -166,8 +170,9 @@ class Plan:
             sheet.text(x + 26, y, "lets the waiter go on", font=SMALL, colour=theme.MUTED)
         x = sheet.legend(y + 18, LEGEND if any(self.memory) else {})
         remarks = {
-            "Short steps are widened.": any(panel.layout.widened for panel in self.panels),
-            "Crowded steps fill to their share of the time.": "crowd" in kinds and self.span,
+            "Hollow bars are too short to draw to scale.": "hollow" in kinds,
+            "Short steps are widened.": "widened" in kinds and "hollow" not in kinds,
+            "Crowded steps fill to their share of time.": "crowd" in kinds and self.span,
             "Only some waits have arrows.": any(painter.arrows_left_out for painter in painters),
         }
         remark = " ".join(text for text, applies in remarks.items() if applies)

@@ -13,7 +13,7 @@ from IPython.display import DisplayHandle
 
 from streamschool.draw import theme
 from streamschool.draw.picture import Picture
-from streamschool.draw.tables import Table
+from streamschool.draw.tables import NO_MATH, Table
 
 Part = Picture | Table | str
 View = Part | tuple[Part, ...]
@@ -102,7 +102,7 @@ def _html(view: View) -> str:
         return "".join(map(_html, view))
     if isinstance(view, str):
         style = "white-space:pre-wrap;line-height:1.4"
-        return f'<p class="tex2jax_ignore mathjax_ignore" style="{style}">{html.escape(view)}</p>'
+        return f'<p class="{NO_MATH}" style="{style}">{html.escape(view)}</p>'
     if isinstance(view, Picture | Table):
         return view.html()
     raise TypeError(f"expected a Picture, a Table, a string or a tuple of them; got {type(view).__name__}")
