@@ -76,7 +76,7 @@ def _local_arguments(
         raise ValueError(f"the tensors are on {device}, for which the group has neither Gloo nor NCCL")
     wanted = _gathered_specs(specs, channel.world_size)
     if out is None:
-        outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in wanted]
+        outputs = [tensor.new_empty(shape) for tensor, (shape, _) in zip(inputs, wanted, strict=True)]
     else:
         outputs, given = _dense_tensors("out", out)
         _check_outputs(outputs, given, wanted, device)
@@ -96,7 +96,7 @@ def _dense_tensors(name: str, values: Iterable[torch.Tensor]) -> tuple[list[torc
             raise TypeError(
                 f"{name}[{index}] is sparse, nested or quantized; only dense tensors are gathered"
             )
-        if not tensor.data_ptr() and tensor.numel():
+        if tensor.data_ptr() <= tensor.storage_offset() * tensor.itemsize and tensor.numel():  # a null base
             raise TypeError(
                 f"{name}[{index}] has no memory of its own (meta, freed, or a wrapper like DTensor)"
             )
@@ -128,7 +128,7 @@ def _check_outputs(
 
 
 def _check_overlap(inputs: list[torch.Tensor], outputs: list[torch.Tensor], rank: int) -> None:
-    """The one overlap allowed is the in-place gather: an input that is this rank's slice of its own output."""
+    """The one overlap allowed is the in-place gather: an input that is this rank's slice of its output."""
     spans = sorted(
         (start := output.data_ptr(), start + size, index)
         for index, output in enumerate(outputs)

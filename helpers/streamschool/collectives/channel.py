@@ -1,25 +1,24 @@
-"""A private Gloo connection between the hosts of a process group.
+"""Collectives between the hosts of a process group. They launch nothing on a GPU and wait for no stream."""
 
-It launches nothing on a GPU, waits for no stream, and can't be confused with the job's own messages.
-"""
-
+import ctypes
 import pickle
-from collections.abc import Sequence
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 
+from streamschool.collectives import links
 from streamschool.internals.gather import timeout_of
 
 
 class Transfer(NamedTuple):
     """One all-gather of raw bytes. `source` may be this rank's own row."""
 
-    source: torch.Tensor  # uint8, (n,)
-    rows: torch.Tensor  # uint8, (world_size, n): row r receives the source of rank r
+    source: torch.Tensor  # uint8, (n,), contiguous
+    rows: torch.Tensor  # uint8, (world_size, n), contiguous: row r receives the source of rank r
 
 
 class HostChannel:
@@ -29,46 +28,26 @@ class HostChannel:
         if not {"gloo", "nccl"} & set(self.backends.values()):
             raise ValueError(f"the process group must use Gloo or NCCL, not {dist.get_backend(group)}")
         self.shares_card: bool | None = None  # whether two ranks use one GPU; None until a call needs to know
+        # Starting from the next rank, so that not everyone turns to rank 0 first.
+        self._peers = [(self.rank + step) % self.world_size for step in range(1, self.world_size)]
         store = group.get_group_store()
         # A store can outlive its group, so don't read the addresses of an earlier channel.
         generation = (store.add("streamschool/opened", 1) - 1) // self.world_size
-        self._gloo = dist.ProcessGroupGloo(
-            dist.PrefixStore(f"streamschool/{generation}", store),
-            self.rank,
-            self.world_size,
-            timeout_of(group),
-        )
-
-    @cached_property
-    def _peers(self) -> list[int]:
-        """Starting from the next rank, so that not everyone turns to rank 0 first."""
-        return [(self.rank + step) % self.world_size for step in range(1, self.world_size)]
+        store = dist.PrefixStore(f"streamschool/{generation}", store)
+        self._link: links.SocketLink | links.GlooLink | None
+        self._link = links.connect(store, self.rank, self.world_size, timeout_of(group))
 
     def gather(self, transfers: Sequence[Transfer]) -> None:
-        """Send CPU memory straight into each peer's rows. Gloo's own all-gather goes through a temporary."""
-        gloo = self._gloo
-        works = [
-            gloo.recv([rows[peer]], peer, tag)
-            for tag, (_, rows) in enumerate(transfers)
-            for peer in self._peers
-        ]
-        works += [
-            gloo.send([source], peer, tag)
-            for tag, (source, _) in enumerate(transfers)
-            for peer in self._peers
-        ]
+        """For CPU tensors: straight from each source into the rows of every rank."""
         for source, rows in transfers:
             rows[self.rank].copy_(source)
-        for work in works:
-            work.wait()
+        self._fill([_memory(rows) for _, rows in transfers])
 
     def gather_bytes(self, message: bytes) -> list[bytes]:
         """Every rank's message. They must have the same length."""
-        size = len(message)
-        received = bytearray(message * self.world_size)
-        rows = torch.frombuffer(received, dtype=torch.uint8).view(self.world_size, size)
-        self.gather([Transfer(rows[self.rank], rows)])
-        return [bytes(received[start : start + size]) for start in range(0, len(received), size)]
+        rows = memoryview(bytearray(message * self.world_size))
+        self._fill([rows])
+        return [bytes(self._row(rows, rank)) for rank in range(self.world_size)]
 
     def gather_objects(self, value: Any) -> list[Any]:
         message = pickle.dumps(value)
@@ -77,6 +56,35 @@ class HostChannel:
 
     def barrier(self) -> None:
         self.gather_bytes(b".")
+
+    @contextmanager
+    def closed_on_failure(self) -> Iterator[None]:
+        """A rank that fails halfway is out of step. Make all ranks fail, rather than misread each other."""
+        try:
+            yield
+        except BaseException:
+            if self._link:
+                self._link.close()
+            self._link = None
+            raise
+
+    def _fill(self, buffers: list[memoryview]) -> None:
+        """Each buffer has a row per rank. Send this rank's, and receive the others."""
+        if not self._link:
+            raise dist.DistNetworkError("an earlier call on this group failed halfway; make a new group")
+        sources = [self._row(rows, self.rank) for rows in buffers]
+        targets = {peer: [self._row(rows, peer) for rows in buffers] for peer in self._peers}
+        with self.closed_on_failure():
+            self._link.exchange(sources, targets)
+
+    def _row(self, rows: memoryview, rank: int) -> memoryview:
+        size = len(rows) // self.world_size
+        return rows[rank * size : (rank + 1) * size]
+
+
+def _memory(tensor: torch.Tensor) -> memoryview:
+    # Not tensor.numpy(), which forbids resizing the storage ever after: sharded jobs free memory that way.
+    return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
 _channels: WeakKeyDictionary[dist.ProcessGroup, HostChannel] = WeakKeyDictionary()
@@ -93,4 +101,4 @@ def member_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
     """The given group, or the default one."""
     if dist.get_rank(group) < 0:
         raise ValueError(f"rank {dist.get_rank()} is not a member of the given group")
-    return group or dist.group.WORLD
+    return group or cast(dist.ProcessGroup, dist.group.WORLD)

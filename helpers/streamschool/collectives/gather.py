@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 
 from streamschool.collectives import routes
-from streamschool.collectives.arguments import agreed_arguments
-from streamschool.collectives.channel import Transfer, channel_of, member_group
+from streamschool.collectives.arguments import Arguments, agreed_arguments
+from streamschool.collectives.channel import HostChannel, Transfer, channel_of, member_group
 from streamschool.collectives.packing import plan
 
 
@@ -23,30 +23,34 @@ def all_gather_many(
     """
     group = member_group(group)
     channel = channel_of(group)
-    rank, world_size = channel.rank, channel.world_size
-    inputs, outputs, signature = agreed_arguments(tensors, out, channel)
-    if not inputs:
-        return outputs
+    arguments = agreed_arguments(tensors, out, channel)
+    if arguments.inputs:
+        # Inference mode: no autograd, and outputs that were made in that mode are writable too.
+        with channel.closed_on_failure(), torch.inference_mode():
+            _gather(arguments, group, channel)
+    return arguments.outputs
 
-    device = inputs[0].device
+
+def _gather(arguments: Arguments, group: dist.ProcessGroup, channel: HostChannel) -> None:
+    inputs, outputs, signature = arguments
+    rank, world_size, device = channel.rank, channel.world_size, inputs[0].device
     route = routes.choose_route(group, channel, device)
     direct, packs = plan(signature.specs, route.pack_below, routes.STAGING_BYTES // world_size)
-    with torch.inference_mode():  # no autograd, and inference tensors are writable too
-        transfers = [_direct_transfer(inputs[index], outputs[index], rank, world_size) for index in direct]
-        widest = max((pack.nbytes for pack in packs), default=0)
-        staging = torch.empty(world_size * widest, dtype=torch.uint8, device=device)
-        for pack in packs:
-            rows = staging[: world_size * pack.nbytes].view(world_size, -1)
-            pack.copy_in(inputs, rows[rank])
-            route.gather([Transfer(rows[rank], rows), *transfers])
-            pack.copy_out(rows, outputs)
-            transfers = []  # they went with the first pack
-        if transfers:
-            route.gather(transfers)
-    return outputs
+    widest = max((pack.nbytes for pack in packs), default=0)
+    staging = torch.empty(world_size * widest, dtype=torch.uint8, device=device)
+
+    transfers = [_transfer(inputs[index], outputs[index], rank, world_size) for index in direct]
+    for pack in packs:
+        rows = staging[: world_size * pack.nbytes].view(world_size, -1)
+        pack.copy_in(inputs, rows[rank].view(pack.dtype))
+        route.gather([*transfers, Transfer(rows[rank], rows)])
+        pack.copy_out(rows.view(pack.dtype), outputs)
+        transfers = []  # they went with the first pack
+    if transfers:
+        route.gather(transfers)
 
 
-def _direct_transfer(tensor: torch.Tensor, output: torch.Tensor, rank: int, world_size: int) -> Transfer:
+def _transfer(tensor: torch.Tensor, output: torch.Tensor, rank: int, world_size: int) -> Transfer:
     if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         # Its memory is not its values. Lay them out in its slice of the output, which costs no extra memory.
         tensor = output.view(world_size, *tensor.shape)[rank].copy_(tensor)

@@ -40,10 +40,10 @@ def _gather_in_one_launch(group: dist.ProcessGroup, transfers: list[Transfer]) -
 def _gather_through_host(channel: HostChannel, transfers: list[Transfer]) -> None:
     """Gloo sends only host memory. The copies block the host, so one pinned buffer serves every piece."""
     width = min(PINNED_BYTES // channel.world_size, max(len(source) for source, _ in transfers))
-    pinned = torch.empty(channel.world_size, width, dtype=torch.uint8, device="cpu", pin_memory=True)
+    pinned = torch.empty(channel.world_size * width, dtype=torch.uint8, device="cpu", pin_memory=True)
     for source, rows in transfers:
         for piece, piece_rows in zip(source.split(width), rows.split(width, dim=1), strict=True):
-            host_rows = pinned[:, : len(piece)]
+            host_rows = pinned[: piece_rows.numel()].view_as(piece_rows)
             channel.gather([Transfer(host_rows[channel.rank].copy_(piece), host_rows)])
             for row, host_row in zip(piece_rows, host_rows, strict=True):
                 row.copy_(host_row)

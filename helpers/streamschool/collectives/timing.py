@@ -42,7 +42,7 @@ def time_methods(
     warmup: int = 1,
     group: dist.ProcessGroup | None = None,
 ) -> dict[str, Timing]:
-    """Time each method from a common start until its work has finished. All ranks call it and get one answer."""
+    """Time each method from a common start until it has finished. All ranks call it, and get one answer."""
     channel = channel_of(member_group(group))
     calls = channel.gather_objects((list(methods), repeats, warmup))
     if any(call != calls[0] for call in calls):

@@ -15,7 +15,7 @@ coalescing_manager = dist._coalescing_manager
 def all_gather_grouped(
     group: dist.ProcessGroup, outputs: list[torch.Tensor], inputs: list[torch.Tensor]
 ) -> None:
-    """Enqueue one launch on the current stream. Unlike the coalescing manager, it keeps no state in Python."""
+    """Enqueue one launch on the current stream. Unlike the coalescing manager, it keeps no state."""
     options = AllgatherOptions()
     options.asyncOp = False
     launch = getattr(group, "all_gather_single_coalesced" if _RENAMED else "allgather_into_tensor_coalesced")
