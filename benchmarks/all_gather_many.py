@@ -45,7 +45,7 @@ def copy_floor(shards: Tensors, outputs: Tensors) -> None:
 
 
 STOCK = {"list": list_each, "tensor": tensor_each, "coalesced": coalesced}
-METHODS = {**STOCK, "all_gather_many": all_gather_many}
+METHODS = {**STOCK, "all_gather_many": all_gather_many, "copy": copy_floor}
 
 
 def gpt2_shapes(width: int = 768, layers: int = 12, vocabulary: int = 50257, context: int = 1024) -> Shapes:
@@ -77,20 +77,22 @@ def shape_lists(world_size: int) -> dict[str, Shapes]:
 
 
 def measure(rank: int, world_size: int, shapes: Shapes, seconds: float) -> dict[str, Timing]:
-    """A first pass checks and warms up. If it alone takes more than `seconds`, its times are the result."""
+    """A first pass checks and warms up every method. Those that are in the running are then repeated."""
     workload = Workload(shapes, torch.bfloat16, rank_device())
-    first: dict[str, Timing] = {}
+    timings: dict[str, Timing] = {}
 
-    def timed_once(name: str, shards: Tensors, outputs: Tensors) -> None:
-        first.update(time_methods({name: partial(methods[name], shards, outputs)}, repeats=1, warmup=0))
+    def time_these(names: list[str], repeats: int, shards: Tensors, outputs: Tensors) -> None:
+        calls = {name: partial(METHODS[name], shards, outputs) for name in names}
+        timings.update(time_methods(calls, repeats, warmup=0))
 
-    methods = {**METHODS, "copy": copy_floor}
-    for name in methods:
-        wrong = workload.wrong_outputs(partial(timed_once, name))
+    for name in METHODS:
+        wrong = workload.wrong_outputs(partial(time_these, [name], 1))
         assert name == "copy" or not wrong, f"{name} gave wrong values in outputs {wrong}"
-    repeats = min(int(seconds / sum(timing.median for timing in first.values())), 100)
-    calls = {name: partial(method, workload.shards, workload.outputs) for name, method in methods.items()}
-    return time_methods(calls, repeats, warmup=0) if repeats else first
+    slow = min(5 * min(timings[name].median for name in STOCK), seconds / 4)
+    running = [name for name in METHODS if name not in STOCK or timings[name].median < slow]
+    repeats = int(seconds / sum(timings[name].median for name in running))
+    time_these(running, min(max(repeats, 3), 200), workload.shards, workload.outputs)
+    return timings
 
 
 def main() -> None:
@@ -106,8 +108,9 @@ def main() -> None:
     for world_size in options.ranks:
         with Ranks(world_size, device=options.device, timeout=300) as ranks:
             ranks.run(measure, [(1,), (2,)], 0)  # connects the ranks and loads the kernels
-            print(f"\n{ranks.hardware}, torch {torch.__version__}, bf16. Median ms (quartiles).\n")
-            columns = ["shapes", "repeats", *METHODS, "copy", "speed-up over the best stock method"]
+            print(f"\n{world_size} {ranks.backend} ranks on {ranks.hardware}, torch {torch.__version__}")
+            print("bf16; milliseconds as median (quartiles), or of a single run\n")
+            columns = ["shapes", "repeats", *METHODS, "speed-up over the best stock method"]
             print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
             for name in options.lists:
                 timings = ranks.run(measure, shape_lists(world_size)[name], options.seconds)[0]

@@ -4,6 +4,8 @@ import re
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DeviceMesh, DTensor
 
 from streamschool import all_gather_many
 from streamschool.ranks import rank_device
@@ -36,13 +38,28 @@ FAULTS = {
     "no tensor": (lambda a, b, x, y: ([a, None], None), r"tensors\[1\] is a NoneType"),
     "generator": (lambda a, b, x, y: (failing_generator(), None), "on rank 1, .*no such shard"),
     "sparse": (lambda a, b, x, y: ([a.to_sparse(), b], None), r"tensors\[0\] is sparse"),
+    "nested": (lambda a, b, x, y: ([a, torch.nested.nested_tensor([b, b[1:]])], None), "sparse or nested"),
+    "quantized": (
+        lambda a, b, x, y: ([torch.quantize_per_tensor(a, 1.0, 0, torch.qint8), b], None),
+        "torch.qint8 tensor can't be gathered",
+    ),
+    "DTensor": (
+        lambda a, b, x, y: (
+            [DTensor.from_local(a, DeviceMesh.from_group(dist.group.WORLD, a.device.type))],
+            None,
+        ),
+        r"tensors\[0\] has no memory",
+    ),
     "meta": (lambda a, b, x, y: ([a, b.to("meta")], None), r"tensors\[1\] has no memory"),
     "freed": (lambda a, b, x, y: ([a, freed(b.clone())], None), r"tensors\[1\] has no memory"),
     "freed view": (lambda a, b, x, y: ([a, freed(b.repeat(2)[6:])], None), r"tensors\[1\] has no memory"),
     "two devices": (lambda a, b, x, y: ([a, b[:0].to("meta")], None), r"tensors\[1\] is on meta"),
     "too large": (lambda a, b, x, y: ([a, b[:1].expand(2**55)], None), "on rank 1, .*(allocate|memory)"),
     "out empty": (lambda a, b, x, y: ([a, b], []), "on rank 1, out has 0 entries for 2 tensors"),
-    "out shape": (lambda a, b, x, y: ([a, b], [x, y[1:]]), r"out\[1\] must be torch.int32 \(\d+,\), not"),
+    "out shape": (
+        lambda a, b, x, y: ([a, b], [x, y[1:]]),
+        r"out\[1\] must be torch.int32 \(\d+,\) on \w+, not",
+    ),
     "out dtype": (lambda a, b, x, y: ([a, b], [x, y.float()]), "not torch.float32"),
     "out freed": (lambda a, b, x, y: ([a, b], [x, freed(y.clone())]), r"out\[1\] has no memory"),
     "out strided": (lambda a, b, x, y: ([a, b], [x.T.contiguous().T, y]), r"out\[0\] must be contiguous"),

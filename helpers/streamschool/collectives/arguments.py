@@ -1,159 +1,155 @@
-"""Check one rank's arguments to `all_gather_many`, and that all ranks agree, before any data moves."""
+"""Check one rank's arguments to `all_gather_many`.
 
-import hashlib
+With hundreds of small tensors these checks cost more than the gather. So each property is read once for the
+whole list, and what follows from shapes and dtypes alone is cached.
+"""
+
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import lru_cache
-from itertools import pairwise, zip_longest
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from streamschool.collectives.channel import HostChannel
 
-Spec = tuple[torch.Size, torch.dtype]
+_WIDEST_ITEM = 16  # bytes
+_QUANTIZED = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}
 
 
 class Signature(NamedTuple):
     """What must be the same on every rank."""
 
     device_type: str
-    specs: tuple[Spec, ...]
+    shapes: tuple[torch.Size, ...]
+    dtypes: tuple[torch.dtype, ...]
+
+    def describe(self) -> list[str]:
+        pairs = zip(self.shapes, self.dtypes, strict=True)
+        return [f"{dtype} {tuple(shape)} on {self.device_type}" for shape, dtype in pairs]
 
 
 class Arguments(NamedTuple):
-    inputs: list[torch.Tensor]
-    outputs: list[torch.Tensor]
+    inputs: list[Tensor]
+    outputs: list[Tensor]
     signature: Signature
 
 
-def agreed_arguments(
-    tensors: Iterable[torch.Tensor], out: Iterable[torch.Tensor] | None, channel: HostChannel
+class _Survey(NamedTuple):
+    tensors: list[Tensor]
+    addresses: list[int]
+    signature: Signature
+
+
+def local_arguments(
+    tensors: Iterable[Tensor], out: Iterable[Tensor] | None, channel: HostChannel
 ) -> Arguments:
-    """Return on every rank, or raise the same ValueError on every rank."""
-    try:
-        arguments = _local_arguments(tensors, out, channel)
-    except Exception as error:  # whatever it is, the other ranks are waiting to hear of it
-        channel.gather_bytes(_FAILED)
-        raise ValueError(_explain(channel.gather_objects(str(error) or repr(error)))) from error
-    if len(set(channel.gather_bytes(_digest(arguments.signature)))) > 1:
-        raise ValueError(_explain(channel.gather_objects(_describe(arguments.signature))))
-    return arguments
-
-
-_FAILED = bytes(16)
+    """Refuse what could fail or go wrong later, and allocate the outputs if there are none."""
+    inputs = _survey("tensors", tensors)
+    device_type = inputs.signature.device_type
+    if inputs.tensors and channel.backends.get(device_type) not in ("gloo", "nccl"):
+        raise ValueError(f"the tensors are on {device_type}, for which the group has neither Gloo nor NCCL")
+    wanted = _gathered(inputs.signature, channel.world_size)
+    if out is None:
+        fresh = list(map(Tensor.new_empty, inputs.tensors, wanted.shapes))
+        return Arguments(inputs.tensors, fresh, inputs.signature)
+    outputs = _survey("out", out)
+    _check_outputs(inputs, outputs, wanted)
+    _check_overlap(inputs, outputs, channel.rank, channel.world_size)
+    return Arguments(inputs.tensors, outputs.tensors, inputs.signature)
 
 
 @lru_cache(maxsize=256)
-def _digest(signature: Signature) -> bytes:
-    return hashlib.blake2b(repr(signature).encode(), digest_size=len(_FAILED)).digest()
+def sizes_in_bytes(signature: Signature) -> list[int]:
+    pairs = zip(signature.shapes, signature.dtypes, strict=True)
+    return [shape.numel() * dtype.itemsize for shape, dtype in pairs]
 
 
-def _describe(signature: Signature) -> list[str]:
-    return [f"{dtype} {tuple(shape)} on {signature.device_type}" for shape, dtype in signature.specs]
+@lru_cache(maxsize=256)
+def _gathered(signature: Signature, world_size: int) -> Signature:
+    if quantized := _QUANTIZED.intersection(signature.dtypes):
+        raise TypeError(f"a {quantized.pop()} tensor can't be gathered, as each rank has its own scale")
+    shapes = [shape or (1,) for shape in signature.shapes]  # a scalar counts as one row
+    return signature._replace(shapes=tuple(torch.Size([world_size * rows, *rest]) for rows, *rest in shapes))
 
 
-def _explain(reports: list) -> str:
-    """Each rank reports its own fault (a string) or a description of each of its tensors."""
-    for rank, report in enumerate(reports):
-        if isinstance(report, str):
-            return f"all_gather_many: on rank {rank}, {report}"
-    rank, theirs = next((rank, report) for rank, report in enumerate(reports) if report != reports[0])
-    pairs = enumerate(zip_longest(reports[0], theirs, fillvalue="missing"))
-    index, (first, other) = next((index, pair) for index, pair in pairs if pair[0] != pair[1])
-    return (
-        f"all_gather_many: the lists differ between ranks: tensors[{index}] is {first} on rank 0 "
-        f"(list of {len(reports[0])}), but {other} on rank {rank} (list of {len(theirs)})"
-    )
-
-
-def _local_arguments(
-    tensors: Iterable[torch.Tensor], out: Iterable[torch.Tensor] | None, channel: HostChannel
-) -> Arguments:
-    inputs, specs = _dense_tensors("tensors", tensors)
-    device = inputs[0].device if inputs else torch.device("cpu")
-    if inputs and channel.backends.get(device.type) not in ("gloo", "nccl"):
-        raise ValueError(f"the tensors are on {device}, for which the group has neither Gloo nor NCCL")
-    wanted = _gathered_specs(specs, channel.world_size)
-    if out is None:
-        outputs = [tensor.new_empty(shape) for tensor, (shape, _) in zip(inputs, wanted, strict=True)]
-    else:
-        outputs, given = _dense_tensors("out", out)
-        _check_outputs(outputs, given, wanted, device)
-        _check_overlap(inputs, outputs, channel.rank)
-    return Arguments(inputs, outputs, Signature(device.type, specs))
-
-
-def _dense_tensors(name: str, values: Iterable[torch.Tensor]) -> tuple[list[torch.Tensor], tuple[Spec, ...]]:
-    if isinstance(values, torch.Tensor) or not isinstance(values, Iterable):
+def _survey(name: str, values: Iterable[Tensor]) -> _Survey:
+    if isinstance(values, Tensor) or not isinstance(values, Iterable):
         raise TypeError(f"{name} must be a list of tensors, not a {type(values).__name__}")
     tensors = list(values)
-    device = getattr(tensors[0], "device", None) if tensors else None
+    if not tensors:
+        return _Survey([], [], Signature("", (), ()))
+    try:
+        addresses = list(map(Tensor.data_ptr, tensors))
+        shapes = tuple([tensor.shape for tensor in tensors])
+        all_have_memory = min(addresses) > _WIDEST_ITEM * max(map(Tensor.storage_offset, tensors))
+    except (TypeError, RuntimeError):
+        _check_each(name, tensors)
+        raise
+    if not all_have_memory or len({tensor.device for tensor in tensors}) > 1:
+        _check_each(name, tensors)
+    dtypes = tuple([tensor.dtype for tensor in tensors])
+    return _Survey(tensors, addresses, Signature(tensors[0].device.type, shapes, dtypes))
+
+
+def _check_each(name: str, tensors: list[Tensor]) -> None:
     for index, tensor in enumerate(tensors):
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"{name}[{index}] is a {type(tensor).__name__}, not a tensor")
-        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-            raise TypeError(
-                f"{name}[{index}] is sparse, nested or quantized; only dense tensors are gathered"
-            )
-        if tensor.data_ptr() <= tensor.storage_offset() * tensor.itemsize and tensor.numel():  # a null base
-            raise TypeError(
-                f"{name}[{index}] has no memory of its own (meta, freed, or a wrapper like DTensor)"
-            )
-        if tensor.device != device:
-            raise ValueError(f"{name}[{index}] is on {tensor.device}, but {name}[0] is on {device}")
-    return tensors, tuple([(tensor.shape, tensor.dtype) for tensor in tensors])
+        entry = f"{name}[{index}]"
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{entry} is a {type(tensor).__name__}, not a tensor")
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            raise TypeError(f"{entry} is sparse or nested; only dense tensors are gathered")
+        if tensor.numel() and tensor.data_ptr() <= tensor.storage_offset() * tensor.itemsize:
+            raise TypeError(f"{entry} has no memory of its own (meta, freed, or a wrapper like DTensor)")
+        if tensor.device != tensors[0].device:
+            raise ValueError(f"{entry} is on {tensor.device}, but {name}[0] is on {tensors[0].device}")
 
 
-@lru_cache(maxsize=256)
-def _gathered_specs(specs: tuple[Spec, ...], world_size: int) -> tuple[Spec, ...]:
-    """A scalar counts as one row."""
-    return tuple((torch.Size([world_size * (shape or [1])[0], *shape[1:]]), dtype) for shape, dtype in specs)
-
-
-def _check_outputs(
-    outputs: list[torch.Tensor], given: Sequence[Spec], wanted: Sequence[Spec], device: torch.device
-) -> None:
-    if len(given) != len(wanted):
-        raise ValueError(f"out has {len(given)} entries for {len(wanted)} tensors")
-    if outputs and outputs[0].device != device:
-        raise ValueError(f"out is on {outputs[0].device}, but the tensors are on {device}")
-    for index, (output, has, wants) in enumerate(zip(outputs, given, wanted, strict=True)):
-        if has != wants:
-            raise ValueError(
-                f"out[{index}] must be {wants[1]} {tuple(wants[0])}, not {has[1]} {tuple(has[0])}"
-            )
-        if not output.is_contiguous() or output.is_conj() or output.is_neg():
+def _check_outputs(inputs: _Survey, outputs: _Survey, wanted: Signature) -> None:
+    if len(outputs.tensors) != len(inputs.tensors):
+        raise ValueError(f"out has {len(outputs.tensors)} entries for {len(inputs.tensors)} tensors")
+    if inputs.tensors and (has := outputs.tensors[0].device) != (wants := inputs.tensors[0].device):
+        raise ValueError(f"out is on {has}, but the tensors are on {wants}")
+    if outputs.signature != wanted:
+        for index, (given, right) in enumerate(
+            zip(outputs.signature.describe(), wanted.describe(), strict=True)
+        ):
+            if given != right:
+                raise ValueError(f"out[{index}] must be {right}, not {given}")
+    for index, output in enumerate(outputs.tensors):
+        if not is_laid_out(output):
             raise ValueError(f"out[{index}] must be contiguous, and not a conjugated or negated view")
 
 
-def _check_overlap(inputs: list[torch.Tensor], outputs: list[torch.Tensor], rank: int) -> None:
+def is_laid_out(tensor: Tensor) -> bool:
+    """Whether the tensor's memory, read in order, is its values."""
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def _check_overlap(inputs: _Survey, outputs: _Survey, rank: int, world_size: int) -> None:
     """The one overlap allowed is the in-place gather: an input that is this rank's slice of its output."""
-    spans = sorted(
-        (start := output.data_ptr(), start + size, index)
-        for index, output in enumerate(outputs)
-        if (size := output.nbytes)
-    )
-    for (_, end, index), (start, _, other) in pairwise(spans):
-        if start < end:
-            raise ValueError(f"out[{index}] overlaps out[{other}]")
-    ends = [end for _, end, _ in spans]
-    for index, tensor in enumerate(inputs):
-        start, size = tensor.data_ptr(), tensor.nbytes
-        nearest = bisect_right(ends, start)  # the first output that ends after this input starts
-        if not size or nearest == len(spans):
+    sizes = sizes_in_bytes(inputs.signature)
+    starts = outputs.addresses
+    filled = [index for index, size in enumerate(sizes) if size]
+    by_address = sorted(filled, key=starts.__getitem__)
+    ends = [starts[index] + world_size * sizes[index] for index in by_address]
+    for (index, following), end in zip(pairwise(by_address), ends, strict=False):
+        if starts[following] < end:
+            raise ValueError(f"out[{index}] overlaps out[{following}]")
+    for index in filled:
+        start, tensor = inputs.addresses[index], inputs.tensors[index]
+        position = bisect_right(ends, start)  # of the first output that ends after this input starts
+        if position == len(ends):
             continue
-        out_start, _, other = spans[nearest]
-        contiguous = tensor.is_contiguous()
-        if out_start < start + (size if contiguous else _extent(tensor)) and not (
-            other == index and contiguous and start == out_start + rank * size
-        ):
-            raise ValueError(
-                f"tensors[{index}] overlaps out[{other}], and is not this rank's slice of its output"
-            )
+        nearest, contiguous = by_address[position], tensor.is_contiguous()
+        overlaps = starts[nearest] < start + (sizes[index] if contiguous else _extent(tensor))
+        if overlaps and not (is_laid_out(tensor) and start == starts[index] + rank * sizes[index]):
+            raise ValueError(f"tensors[{index}] overlaps out[{nearest}], and is not this rank's slice of it")
 
 
-def _extent(tensor: torch.Tensor) -> int:
+def _extent(tensor: Tensor) -> int:
     """Bytes from the start of the first element to the end of the last."""
     steps = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (steps + 1) * tensor.itemsize

@@ -6,7 +6,8 @@ import torch
 import torch.distributed as dist
 
 from streamschool.collectives import routes
-from streamschool.collectives.arguments import Arguments, agreed_arguments
+from streamschool.collectives.agreement import agreed_arguments
+from streamschool.collectives.arguments import Arguments, is_laid_out
 from streamschool.collectives.channel import HostChannel, Transfer, channel_of, member_group
 from streamschool.collectives.packing import plan
 
@@ -35,7 +36,7 @@ def _gather(arguments: Arguments, group: dist.ProcessGroup, channel: HostChannel
     inputs, outputs, signature = arguments
     rank, world_size, device = channel.rank, channel.world_size, inputs[0].device
     route = routes.choose_route(group, channel, device)
-    direct, packs = plan(signature.specs, route.pack_below, routes.STAGING_BYTES // world_size)
+    direct, packs = plan(signature, route.pack_below, routes.STAGING_BYTES // world_size)
     widest = max((pack.nbytes for pack in packs), default=0)
     staging = torch.empty(world_size * widest, dtype=torch.uint8, device=device)
 
@@ -51,8 +52,7 @@ def _gather(arguments: Arguments, group: dist.ProcessGroup, channel: HostChannel
 
 
 def _transfer(tensor: torch.Tensor, output: torch.Tensor, rank: int, world_size: int) -> Transfer:
-    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
-        # Its memory is not its values. Lay them out in its slice of the output, which costs no extra memory.
+    if not is_laid_out(tensor):  # lay it out in its slice of the output, which costs no extra memory
         tensor = output.view(world_size, *tensor.shape)[rank].copy_(tensor)
     return Transfer(_as_bytes(tensor), _as_bytes(output).view(world_size, -1))
 

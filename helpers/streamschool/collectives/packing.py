@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from streamschool.collectives.arguments import Spec
+from streamschool.collectives.arguments import Signature, sizes_in_bytes
 
 
 @dataclass
@@ -34,13 +34,12 @@ class Plan(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def plan(specs: tuple[Spec, ...], pack_below: int, pack_limit: int) -> Plan:
+def plan(signature: Signature, pack_below: int, pack_limit: int) -> Plan:
     """Pack the tensors of under `pack_below` bytes, into packs of at most `pack_limit` bytes."""
     direct: list[int] = []
     packs: list[Pack] = []
     filling: dict[torch.dtype, Pack] = {}
-    for index, (shape, dtype) in enumerate(specs):
-        nbytes = shape.numel() * dtype.itemsize
+    for index, (nbytes, dtype) in enumerate(zip(sizes_in_bytes(signature), signature.dtypes, strict=True)):
         if nbytes >= min(pack_below, pack_limit):
             direct.append(index)
         elif nbytes:
@@ -49,7 +48,7 @@ def plan(specs: tuple[Spec, ...], pack_below: int, pack_limit: int) -> Plan:
                 packs.append(filling[dtype])
             pack = filling[dtype]
             pack.indices.append(index)
-            pack.numels.append(shape.numel())
+            pack.numels.append(nbytes // dtype.itemsize)
             pack.nbytes += nbytes
     alone = [pack.indices[0] for pack in packs if len(pack.indices) == 1]  # would be copied for nothing
     return Plan(direct + alone, [pack for pack in packs if len(pack.indices) > 1])
