@@ -6,14 +6,19 @@ from typing import Any
 import torch
 
 
-def flight_records(backend: str) -> list[dict[str, Any]]:
-    """The entries of "nccl" or "gloo", oldest first. Each backend keeps a buffer of its own."""
+def flight_records(backend: str, with_frames: bool) -> list[dict[str, Any]]:
+    """The entries of "nccl" or "gloo", oldest first. Each backend keeps a buffer of its own.
+
+    Ask for frames only in a rank that is about to be discarded: it may lose `torch._inductor`.
+    """
+    if with_frames:  # naming frames looks for that lazy module, whose import takes a second
+        vars(torch).setdefault("_inductor", None)
     c10d = torch._C._distributed_c10d
     dump = c10d._dump_nccl_trace if backend == "nccl" else c10d._dump_fr_trace  # type: ignore[attr-defined]
-    return pickle.loads(dump()).get("entries", [])
+    return pickle.loads(dump(includeStackTraces=with_frames)).get("entries", [])
 
 
 def group_members() -> dict[str, tuple[int, ...]]:
     """The global ranks of each process group that this rank belongs to, by the group's name."""
-    groups = torch.distributed.distributed_c10d._world.pg_group_ranks
-    return {group.group_name: tuple(ranks) for group, ranks in list(groups.items())}
+    world = torch.distributed.distributed_c10d._world
+    return {name: tuple(world.pg_group_ranks.get(group, ())) for group, name in list(world.pg_names.items())}

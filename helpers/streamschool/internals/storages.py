@@ -3,8 +3,12 @@
 import torch
 
 
-def untyped_storage(typed: torch.TypedStorage) -> torch.UntypedStorage:
-    return typed._untyped_storage
+def split_storage(
+    storage: torch.TypedStorage | torch.UntypedStorage,
+) -> tuple[torch.UntypedStorage, torch.dtype]:
+    if isinstance(storage, torch.TypedStorage):
+        return storage._untyped_storage, storage.dtype
+    return storage, torch.uint8
 
 
 def typed_storage(untyped: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:

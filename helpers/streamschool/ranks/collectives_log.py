@@ -1,7 +1,6 @@
 """The collectives that one rank issued during one call, read from PyTorch's flight recorder."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from streamschool.ranks.stacks import is_users
@@ -36,31 +35,27 @@ class Log(NamedTuple):
 
 
 class LogReader:
-    def __init__(
-        self,
-        records: Callable[[str], list[dict[str, Any]]],
-        members: Callable[[], dict[str, tuple[int, ...]]],
-    ) -> None:
-        self.records, self.members = records, members
+    def __init__(self) -> None:
         self.backends = ["gloo"]
+        self.first_record: dict[str, int] = {}  # of the running call
         self.next_record: dict[str, int] = {}
 
-    def take(self) -> Log:
-        """The collectives since the last `take`."""
-        return self._read(self.next_record)
+    def start_call(self) -> None:
+        self.first_record = dict(self.next_record)
 
-    def peek(self) -> Log:
-        return self._read(dict(self.next_record))
+    def read(self, with_sites: bool) -> Log:
+        from streamschool.internals.flight_recorder import flight_records, group_members
 
-    def _read(self, next_record: dict[str, int]) -> Log:
         groups: dict[ProcessGroup, dict[int, Collective]] = {}
-        members, complete = self.members(), True
+        members, complete = group_members(), True
         for backend in self.backends:
-            first = next_record.get(backend, 0)
-            records = [record for record in self.records(backend) if record["record_id"] >= first]
+            first = self.first_record.get(backend, 0)
+            records = [
+                record for record in flight_records(backend, with_sites) if record["record_id"] >= first
+            ]
             if records:
                 complete &= records[0]["record_id"] == first
-                next_record[backend] = records[-1]["record_id"] + 1
+                self.next_record[backend] = records[-1]["record_id"] + 1
             for record in records:
                 name, description = record["process_group"]
                 if name in members and description != PRIVATE_GROUP and not record["is_p2p"]:

@@ -46,7 +46,6 @@ class Call:
 def explain(call: Call, processes: list[RankProcess], sources: Mapping[str, list[str]]) -> NoReturn:
     failure = call.failure
     assert failure
-    busy = [process for process in processes if process.rank not in call.logs]
     rank, details = failure.rank, []
     # After a rank's own error, its peers wait for it: their being out of step is no news.
     from_backend = failure.kind == "raised" and any(
@@ -59,7 +58,7 @@ def explain(call: Call, processes: list[RankProcess], sources: Mapping[str, list
     aborted = "Fatal Python error: Aborted" in dump
     divergence = None
     if failure.kind not in ("raised", "died") or from_backend or aborted:
-        divergence = first_divergence(call.logs | _ask_for_logs(busy))
+        divergence = first_divergence(call.logs | _ask_for_logs(processes))
 
     match failure.kind:
         case "raised":

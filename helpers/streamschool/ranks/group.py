@@ -9,6 +9,7 @@ from typing import Any
 from streamschool.ranks import wire
 from streamschool.ranks.divergence import first_divergence
 from streamschool.ranks.failures import Call, Failure, explain
+from streamschool.ranks.output import Output
 from streamschool.ranks.process import RankProcess
 
 # A rank's death makes its peers fail too. This long is spent waiting for the cause of such an echo.
@@ -47,14 +48,16 @@ class Group:
             with contextlib.suppress(OSError):  # a dead or stuck rank is found below
                 wire.send(process.channel, "call", parcel)
         outputs = [output for process in self.processes for output in process.outputs]
-        owners = {end: process for process in self.processes for end in (process.channel, process.stacks)}
+        owners: dict[Any, RankProcess] = {
+            end: process for process in self.processes for end in (process.channel, process.stacks)
+        }
         watched: list[Any] = [*outputs, *owners]
         while len(call.results) < call.expected:
             if (remaining := deadline - time.monotonic()) <= 0:
                 call.failure = call.failure or Failure("timeout")
                 return
             for ready in wait(watched, remaining):
-                if ready in outputs:
+                if isinstance(ready, Output):
                     if not ready.relay():
                         watched.remove(ready)
                     continue

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
 from datetime import timedelta
 
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from streamschool.ranks.plan import Placement, Plan
+from streamschool.ranks.store import EagerStore, open_store
 
 # Each call has a deadline in the kernel, which explains a hang better than a backend's own timeout does.
 NO_TIMEOUT = timedelta(days=7)
@@ -17,7 +19,7 @@ NO_TIMEOUT = timedelta(days=7)
 
 @contextlib.contextmanager
 def joined(plan: Plan) -> Iterator[tuple[Placement, torch.device]]:
-    store = _store(plan)
+    store = open_store(plan)
     kind = plan.device
     if kind == "auto":
         kind = "cuda" if plan.backend == "nccl" or torch.cuda.is_available() else "cpu"
@@ -47,6 +49,8 @@ def joined(plan: Plan) -> Iterator[tuple[Placement, torch.device]]:
                 NCCL_IB_DISABLE="1",
                 NCCL_MNNVL_ENABLE="0",
             )
+    else:
+        store = EagerStore(store)
     dist.init_process_group(
         backend,
         store=store,
@@ -56,14 +60,6 @@ def joined(plan: Plan) -> Iterator[tuple[Placement, torch.device]]:
         device_id=device if backend == "nccl" else None,
     )
     yield Placement(kind, backend, shares_card, hardware), device
-
-
-def _store(plan: Plan) -> dist.Store:
-    """A file, or torchrun's own store: neither makes us listen on a port."""
-    if plan.store_file:
-        return dist.FileStore(plan.store_file, -1)
-    agent = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False)
-    return dist.PrefixStore(plan.group_name, agent)
 
 
 def _take_gpu(plan: Plan, store: dist.Store) -> tuple[torch.device, int]:
@@ -93,6 +89,7 @@ def adopt_surroundings(plan: Plan) -> None:
     """Look like a process that the kernel started just now, not like a copy of the server."""
     os.environ.clear()
     os.environ.update(plan.environment)
+    tempfile.tempdir = None
     torch.default_generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()

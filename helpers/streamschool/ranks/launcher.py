@@ -12,7 +12,7 @@ from streamschool.ranks import wire
 from streamschool.ranks.failures import Call
 from streamschool.ranks.group import Group
 from streamschool.ranks.job import current_job
-from streamschool.ranks.plan import Placement, Plan, meeting_place, rank_defaults
+from streamschool.ranks.plan import Placement, Plan, job_store_file, rank_defaults
 from streamschool.ranks.process import RankProcess, server_for
 
 MAX_WORLD_SIZE = 64
@@ -156,9 +156,8 @@ class Ranks:
         ranks = [job.rank] if job else range(size)
         extras = [dict(self._env(rank) if callable(self._env) else self._env or {}) for rank in ranks]
         servers = [server_for({**os.environ, **extra}) for extra in extras]
-        name = uuid.uuid4().hex
-        own_file = servers[0].folder / name
-        name, store_file = meeting_place(job) if job else (name, str(own_file))
+        own_file = servers[0].folder / uuid.uuid4().hex
+        store_file = job_store_file(job) if job else str(own_file)
         plans = [
             Plan(
                 rank=rank,
@@ -168,7 +167,6 @@ class Ranks:
                 device=self._device,
                 backend=self._backend,
                 environment={**os.environ, **rank_defaults(rank, size, job), **extra},
-                group_name=name,
                 store_file=store_file,
                 setup=self._setup,
             )

@@ -1,6 +1,5 @@
 """What the kernel tells a fresh rank, and what the rank answers."""
 
-import itertools
 import os
 import socket
 from collections.abc import Callable, Mapping
@@ -12,8 +11,6 @@ from streamschool.ranks.job import Job
 
 RENDEZVOUS = "STREAMSCHOOL_RENDEZVOUS"
 
-_job_groups = itertools.count()
-
 
 class Plan(NamedTuple):
     rank: int
@@ -23,7 +20,6 @@ class Plan(NamedTuple):
     device: str
     backend: str | None
     environment: dict[str, str]
-    group_name: str
     store_file: str | None  # None: meet in torchrun's store
     setup: Callable[[], object] | None
 
@@ -49,15 +45,13 @@ def rank_defaults(rank: int, world_size: int, job: Job | None) -> Mapping[str, s
     return variables
 
 
-def meeting_place(job: Job) -> tuple[str, str | None]:
-    """A name and a store file on which all the job's kernels agree, since they run the same cells."""
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    name = f"streamschool-{attempt}-{os.environ.get('STREAMSCHOOL_LESSON', '')}-{next(_job_groups)}"
+def job_store_file(job: Job) -> str | None:
+    """Where a job's ranks meet, or None under torchrun, which has a store of its own."""
     if job.launcher == "torchrun" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        return name, None
+        return None
     if RENDEZVOUS not in os.environ:
         raise RuntimeError(
             f"The processes of this {job.launcher} job have nowhere to meet. Set {RENDEZVOUS} to a new, "
             "empty directory that every node can write to, as the scripts in launchers/ do."
         )
-    return name, str(Path(os.environ[RENDEZVOUS], name))
+    return str(Path(os.environ[RENDEZVOUS], "store"))

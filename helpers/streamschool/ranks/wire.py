@@ -16,6 +16,7 @@ import struct
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from types import CodeType
 from typing import Any
 
@@ -45,6 +46,7 @@ class _Packer(cloudpickle.Pickler):
         self.known = {id(cls): index for index, cls in enumerate(known)}
         self.code_allowed = code_allowed
         self.classes: list[type] = []
+        self.attached: dict[int, int] = {}
 
     def reducer_override(self, obj: Any) -> Any:
         if id(obj) in self.known:
@@ -57,10 +59,8 @@ class _Packer(cloudpickle.Pickler):
             if isinstance(obj, torch.Tensor) and obj.is_cuda and not hasattr(obj, "__tensor_flatten__"):
                 is_parameter = isinstance(obj, torch.nn.Parameter)
                 return _from_gpu, (obj.detach().cpu(), obj.requires_grad, is_parameter)
-            if isinstance(obj, torch.TypedStorage):
+            if isinstance(obj, torch.TypedStorage | torch.UntypedStorage):
                 return self._reduce_storage(obj)
-            if isinstance(obj, torch.UntypedStorage) and obj.device.type == "cpu":
-                return _storage, (self._attach(obj),)
         reduced = super().reducer_override(obj)
         if reduced is not NotImplemented and isinstance(obj, type) and obj.__module__ != "builtins":
             self.classes.append(obj)
@@ -75,27 +75,31 @@ class _Packer(cloudpickle.Pickler):
         constants = (self._renamed(item) if isinstance(item, CodeType) else item for item in code.co_consts)
         return code.replace(co_filename=name, co_consts=tuple(constants))
 
-    def _reduce_storage(self, typed: Any) -> Any:
-        from streamschool.internals.storages import typed_storage, untyped_storage
+    def _reduce_storage(self, storage: Any) -> Any:
+        from streamschool.internals.storages import split_storage
 
-        return typed_storage, (untyped_storage(typed), typed.dtype)
-
-    def _attach(self, storage: Any) -> int:
-        self.parcel.storages.append(storage)
-        return len(self.parcel.storages) - 1
+        untyped, dtype = split_storage(storage)
+        untyped = untyped.cpu()
+        index = self.attached.setdefault(id(untyped), len(self.attached))  # views share their storage
+        if index == len(self.parcel.storages):
+            self.parcel.storages.append(untyped)
+        return _storage, (index, dtype)
 
 
 class _Unpacker(pickle.Unpickler):
     def __init__(self, parcel: Parcel, known: Sequence[type]) -> None:
         super().__init__(io.BytesIO(parcel.pickled), buffers=parcel.buffers)
-        self.lookups = {"_storage": parcel.storages.__getitem__, "_known_class": known.__getitem__}
+        self.lookups = {"_storage": partial(_storage, parcel.storages), "_known_class": known.__getitem__}
 
     def find_class(self, module: str, name: str) -> Any:
         return (module == __name__ and self.lookups.get(name)) or super().find_class(module, name)
 
 
-def _storage(index: int) -> None:
+def _storage(storages: list[Any], index: int, dtype: Any) -> Any:
     """Stands in the pickle for a storage that travels beside it."""
+    from streamschool.internals.storages import typed_storage
+
+    return typed_storage(storages[index], dtype)
 
 
 def _known_class(index: int) -> None:

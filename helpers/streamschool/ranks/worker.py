@@ -19,7 +19,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from streamschool.internals.flight_recorder import flight_records, group_members
 from streamschool.ranks import state, wire
 from streamschool.ranks.collectives_log import PRIVATE_GROUP, LogReader
 from streamschool.ranks.exchange import gather_values
@@ -36,7 +35,7 @@ class Worker:
         self.channel = channel
         self.sending = threading.Lock()
         self.classes: list[type] = []  # that came with the running call
-        self.log = LogReader(flight_records, group_members)
+        self.log = LogReader()
         self.job_group: Any = None
 
     def send(self, kind: str, value: Any) -> None:
@@ -79,10 +78,12 @@ class Worker:
         return value
 
     def run(self, plan: Plan, placement: Placement, fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        self.log.start_call()
         result = fn(plan.rank, plan.world_size, *args, **kwargs)
         if placement.device == "virtual":  # deferred collectives reach the log only now
             torch.cuda.synchronize()
-        self.share("log", plan.rank, self.log.take())  # first, as an unmatched collective never finishes
+        # The log goes before the wait for the GPU, which an unmatched collective would make endless.
+        self.share("log", plan.rank, self.log.read(with_sites=False))
         if placement.device == "cuda":
             torch.cuda.synchronize()
         _flush()
@@ -113,7 +114,7 @@ class Worker:
 
     def answer_probes(self, probe: socket.socket) -> None:
         while probe.recv(1):
-            wire.send(probe, "log", wire.pack(self.log.peek())[0])
+            wire.send(probe, "log", wire.pack(self.log.read(with_sites=True))[0])
 
 
 def _flush() -> None:
