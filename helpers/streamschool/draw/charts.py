@@ -42,7 +42,7 @@ class Scale(NamedTuple):
 
     def ticks(self, most: int, base: int = 10) -> list[tuple[float, str]]:
         in_bytes = self.unit == "bytes"
-        if not self.log:
+        if not self.log or self.high < 5 * self.low:
             return ticks(self.low, self.high, theme.byte_unit(self.high) if in_bytes else (1, ""), most)
         base = 2 if in_bytes else base
         first, last = np.log([self.low, self.high]) / np.log(base)
@@ -95,13 +95,14 @@ def bars(
     if not stats:
         raise ValueError("bars() was given no values to draw")
     groups = list(dict.fromkeys(group for _, group in stats))
+    stats = {key: quartiles for key, quartiles in stats.items() if not np.isnan(quartiles[1])}
     colours = {name: theme.SERIES[i % len(theme.SERIES)] for i, name in enumerate(series)}
     thickness = 16 if grouped else 20
     legend = {str(name): colours[name] for name in series if grouped}
     pitch, top = thickness * len(series) + 12, 4 + legend_height(legend)
     left = MARGIN + 12 + min(280, max(NORMAL.width(str(group)[:80]) for group in groups))
     rect = Rect(left, top, theme.WIDTH - MARGIN - 64, top + pitch * len(groups))
-    scale = Scale.around(np.concatenate(list(stats.values())), rect.left, rect.right, log, unit, zero=True)
+    scale = Scale.around(np.ravel(list(stats.values())), rect.left, rect.right, log, unit, zero=True)
     origin = rect.left if log else float(scale(0))
 
     sheet = Sheet(title, label, rect.bottom + 46)
@@ -113,8 +114,7 @@ def bars(
         sheet.text(left - 9, top + pitch * (row + 0.5), str(group), align="right", room=left - MARGIN - 9)
         for i, name in enumerate(series):
             y = top + pitch * row + 6 + thickness * (i + 0.5)
-            quartiles = stats.get((name, group), np.full(3, np.nan))
-            if np.isnan(quartiles[1]):
+            if (quartiles := stats.get((name, group))) is None:
                 continue
             low, median, high = scale(quartiles)
             sheet.box(Rect(origin, y - thickness / 2 + 1, median, y + thickness / 2 - 1), colours[name])

@@ -18,7 +18,7 @@ from matplotlib.transforms import Affine2D
 from numpy.typing import ArrayLike
 
 from streamschool.draw import theme
-from streamschool.draw.picture import SHARPNESS, Picture, render, themed
+from streamschool.draw.picture import SHARPNESS, Picture, render
 
 MARGIN = 16
 Align = Literal["left", "center", "right"]
@@ -61,7 +61,7 @@ SMALL, NORMAL, STRONG, TITLE = Font(10), Font(11), Font(12, bold=True), Font(14,
 @lru_cache
 def _properties(font: Font) -> FontProperties:
     family = "DejaVu Sans Mono" if font.mono else "DejaVu Sans"
-    return FontProperties([family], size=font.size, weight="bold" if font.bold else "normal")
+    return FontProperties(family=[family], size=font.size, weight="bold" if font.bold else "normal")
 
 
 @lru_cache(maxsize=4096)
@@ -219,7 +219,7 @@ class Sheet:
         self.first_fit(spots, text, font=SMALL, backing=theme.PAPER)
 
     def legend(self, y: float, entries: Mapping[str, str]) -> float:
-        """A swatch for each name's colour, in rows from `y` down. Returns the x at which the last row ends."""
+        """A swatch for each name's colour, in rows from `y` down. Returns the x where the last row ends."""
         end = float(MARGIN)
         for (name, colour), (x, drop, end) in zip(entries.items(), _legend_places(entries), strict=True):
             self.box(Rect(x, y + drop - 5, x + 11, y + drop + 5), colour)
@@ -228,16 +228,15 @@ class Sheet:
 
     def render(self, alt: str) -> Picture:
         self._flush()
-        with themed():
-            return render(self.figure, alt)
+        return render(self.figure, alt)
 
     def _flush(self) -> None:
         """Hand the shapes to matplotlib, as one artist for each layer."""
         for layer, shapes in self._shapes.items():
-            points, fills, edges = zip(*shapes, strict=True)
+            points, fills, edges = map(list, zip(*shapes, strict=True))
             self._add(PolyCollection(points, facecolors=fills, edgecolors=edges, zorder=layer))
         for layer, lines in self._lines.items():
-            points, colours, widths, styles = zip(*lines, strict=True)
+            points, colours, widths, styles = map(list, zip(*lines, strict=True))
             self._add(
                 LineCollection(points, colors=colours, linewidths=widths, linestyles=styles, zorder=layer)
             )

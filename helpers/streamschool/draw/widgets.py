@@ -45,9 +45,9 @@ class Explorer:
     def _redraw(self, _: object) -> None:
         try:
             self.picture = self._draw()
+            self._screen.value = _html(self.picture)
         except Exception as error:  # Jupyter would hide it in a log, and leave the old picture standing
-            self.picture = f"{type(error).__name__}: {error}"
-        self._screen.value = _html(self.picture)
+            self._screen.value = _html(f"{type(error).__name__}: {error}")
 
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         data, metadata = _still(self.picture)
