@@ -72,6 +72,14 @@ def test_stepping_draws_only_what_has_been_issued():
     assert "sum" in texts(draw.step_through(handover(), start=3).picture)
 
 
+def test_the_buttons_step_and_stop_at_the_ends():
+    explorer = draw.step_through(handover())
+    back, forward, _ = explorer.toolbar.children
+    back.click()
+    forward.click()
+    assert "Step 2 of 5" in explorer.picture.alt
+
+
 def test_stepping_needs_no_times_or_sources():
     trace = training(300, timed=False)
     for step in trace.steps:

@@ -53,9 +53,17 @@ def step_through(trace: Trace, *, title: str = "", start: int = 1) -> Explorer:
 
     first = start if start > 0 else len(frames) + 1 + start
     slider = ipywidgets.IntSlider(
-        first, 1, len(frames), description="step", continuous_update=False, layout={"width": "600px"}
+        first, 1, len(frames), description="step", continuous_update=False, layout={"width": "480px"}
     )
-    return Explorer(view, {"step": slider})
+    explorer = Explorer(view, {"step": slider})
+    explorer.toolbar.children = (_button("Back", slider, -1), _button("Next", slider, 1), slider)
+    return explorer
+
+
+def _button(text: str, slider: ipywidgets.IntSlider, move: int) -> ipywidgets.Button:
+    button = ipywidgets.Button(description=text, layout={"width": "72px"})
+    button.on_click(lambda _: setattr(slider, "value", slider.value + move))  # which stops at the ends
+    return button
 
 
 def _frames(steps: Sequence[Step]) -> list[range]:

@@ -11,7 +11,6 @@ from typing import Any
 import ipywidgets
 from IPython.display import DisplayHandle
 
-from streamschool.draw import theme
 from streamschool.draw.picture import Picture
 from streamschool.draw.tables import NO_MATH, Table
 
@@ -32,10 +31,9 @@ class Explorer:
         self.controls, self._view = controls, view
         self.picture = self._draw()  # an error here fails the cell
         self._screen = ipywidgets.HTML(_html(self.picture))
-        bar = ipywidgets.HBox(
-            list(controls.values()), layout={"flex_flow": "row wrap", "grid_gap": "2px 24px"}
-        )
-        self.widget = ipywidgets.VBox([bar, self._screen], layout={"max_width": f"{theme.WIDTH + 8}px"})
+        row = {"flex_flow": "row wrap", "grid_gap": "2px 16px", "align_items": "center"}
+        self.toolbar = ipywidgets.HBox(list(controls.values()), layout=row)
+        self.widget = ipywidgets.VBox([self.toolbar, self._screen])
         for control in controls.values():
             control.observe(self._redraw, "value")
 
@@ -90,10 +88,10 @@ def _control(name: str, options: Options, default: Any) -> ipywidgets.ValueWidge
         "index": 0 if default is inspect.Parameter.empty else values.index(default),
     }
     if len(values) > 2 and all(isinstance(value, Real) for value in values):
-        return ipywidgets.SelectionSlider(continuous_update=False, layout={"width": "380px"}, **common)
+        return ipywidgets.SelectionSlider(continuous_update=False, layout={"width": "340px"}, **common)
     if sum(len(text) + 4 for text, _ in choices) <= 90:
         common["style"]["button_width"] = "auto"
-        return ipywidgets.ToggleButtons(layout={"flex_flow": "row"}, **common)
+        return ipywidgets.ToggleButtons(layout={"display": "flex", "grid_gap": "8px"}, **common)
     return ipywidgets.Dropdown(layout={"width": "auto"}, **common)
 
 
