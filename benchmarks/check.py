@@ -1,0 +1,165 @@
+"""The checker beside PyTorch's CUDA sanitizer: bugs caught, false alarms, and added time per operator.
+
+    python benchmarks/check.py [verdicts] [times]    # needs a GPU
+
+Each tool has processes of its own, because CUDA's tracing hooks can't be switched off. The sanitizer is on
+from the start of its processes, as its manual asks, and its errors are counted instead of raised. The
+checker's time includes its analysis. The programs are those of tests/checker.
+"""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from streamschool import RankError, Ranks, check
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+from checker import cases, collective_cases, correct
+
+Program = Callable[[], object]
+TOOLS = "sanitizer", "checker"
+ROUNDS = 5
+
+
+def enable_sanitizer() -> None:
+    from torch.cuda import _sanitizer
+
+    handler = _sanitizer.cuda_sanitizer.dispatch.event_handler
+    launch, handler.found = handler._handle_kernel_launch, []
+    handler._handle_kernel_launch = lambda *args: handler.found.extend(launch(*args))
+    _sanitizer.enable_cuda_sanitizer()
+
+
+def complains(rank: int, world_size: int, tool: str, program: Program) -> bool:
+    if tool == "checker":
+        return bool(check(program).findings)
+    from torch.cuda import _sanitizer
+
+    found = _sanitizer.cuda_sanitizer.dispatch.event_handler.found
+    found.clear()
+    program()
+    return bool(found)
+
+
+def start(tool: str, world_size: int) -> Ranks:
+    return Ranks(world_size, device="cuda", setup=enable_sanitizer if tool == "sanitizer" else None)
+
+
+def verdict(ranks: Ranks, tool: str, program: Program) -> str:
+    try:
+        return "complains" if any(ranks.run(complains, tool, program)) else "silent"
+    except RankError:
+        return "crashes"
+
+
+def compare_verdicts() -> None:
+    collective = collective_cases.ANY_BACKEND + collective_cases.NCCL_ONLY
+    waits = {f"wait by {way}": partial(correct.hand_over, wait) for way, wait in correct.WAITS.items()}
+    suites = [
+        (1, cases.CASES, {program.__name__: program for program in correct.SINGLE_PROCESS} | waits),
+        (2, collective, {program.__name__: program for program in correct.COLLECTIVES + correct.TRAINING}),
+    ]
+    for tool in TOOLS:
+        broken, right = {}, {}
+        for world_size, bugs, programs in suites:
+            repaired = {f"{bug.__name__}, repaired": partial(bug, True) for bug in bugs}
+            with start(tool, world_size) as ranks:
+                right |= {name: verdict(ranks, tool, fn) for name, fn in (repaired | programs).items()}
+                broken |= {bug.__name__: verdict(ranks, tool, partial(bug, False)) for bug in bugs}
+        missed = [name for name, outcome in broken.items() if outcome != "complains"]
+        alarms = [name for name, outcome in right.items() if outcome == "complains"]
+        crashes = [name for name, outcome in (broken | right).items() if outcome == "crashes"]
+        print(
+            f"\n{tool}: caught {len(broken) - len(missed)} of {len(broken)} bugs; "
+            f"false alarms on {len(alarms)} of {len(right)} correct programs"
+        )
+        for heading, names in ("missed", missed), ("false alarms", alarms), ("crashed on", crashes):
+            print(f"  {heading}: {'; '.join(names) or 'none'}", flush=True)
+
+
+# Each workload runs about `n` operators.
+
+
+def in_place(n: int) -> None:
+    x = torch.zeros(256, device="cuda")
+    for _ in range(n):
+        x.add_(1)
+
+
+def hand_overs(n: int) -> None:
+    main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+    x = torch.zeros(256, device="cuda")
+    for _ in range(n // 8):
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            y = (x * 2 + 1).sin().abs()
+        main.wait_stream(side)
+        x = (x + y).cos().neg().exp()
+
+
+def columns_on_16_streams(n: int) -> None:
+    matrix = torch.zeros(4, n, device="cuda")
+    for columns in matrix.chunk(16, dim=1):
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            for column in columns.unbind(1):
+                column.add_(1)
+    torch.cuda.synchronize()
+
+
+def training(n: int) -> None:
+    correct.train(correct.model(), [torch.ones(8, 256, device="cuda")] * (n // 80))
+
+
+def seconds(rank: int, world_size: int, tool: str, workload: Callable[[int], None], n: int) -> float:
+    began = time.perf_counter()
+    check(workload, n) if tool == "checker" else workload(n)
+    torch.cuda.synchronize()
+    return time.perf_counter() - began
+
+
+def operators(rank: int, world_size: int, workload: Callable[[int], None], n: int) -> int:
+    return len(check(workload, n).ops())
+
+
+def compare_times() -> None:
+    with ExitStack() as stack:
+        ranks = {tool: stack.enter_context(start(tool, 1)) for tool in ("none", *TOOLS)}
+
+        def added(
+            tools: tuple[str, ...], workload: Callable[[int], None], n: int, rounds: int
+        ) -> list[float]:
+            names = "none", *tools
+            runs = [[ranks[tool].run(seconds, tool, workload, n)[0] for tool in names] for _ in range(rounds)]
+            plain, *others = map(statistics.median, zip(*runs, strict=True))
+            return [1e6 * (other - plain) for other in others]
+
+        print(f"\nAdded microseconds per operator on {ranks['none'].hardware}, median of {ROUNDS}")
+        print(f"{'':24}{'operators':>10}{'sanitizer':>11}{'checker':>9}{'ratio':>7}")
+        for workload in in_place, hand_overs, columns_on_16_streams, training:
+            (count,) = ranks["checker"].run(operators, workload, 2000)
+            theirs, ours = (total / count for total in added(TOOLS, workload, 2000, ROUNDS))
+            print(
+                f"{workload.__name__:24}{count:10,}{theirs:11.1f}{ours:9.1f}{ours / theirs:7.2f}", flush=True
+            )
+
+        sizes = 1_000, 10_000, 100_000
+        print(f"\nThe checker alone, one run each\n{'':24}" + "".join(f"{n:10,}" for n in sizes))
+        for workload in in_place, hand_overs, columns_on_16_streams:
+            costs = (added(("checker",), workload, n, 1)[0] / n for n in sizes)
+            print(f"{workload.__name__:24}" + "".join(f"{cost:10.1f}" for cost in costs), flush=True)
+
+
+if __name__ == "__main__":
+    if not torch.cuda.is_available():
+        sys.exit("The sanitizer needs a GPU.")
+    for part in sys.argv[1:] or ["verdicts", "times"]:
+        {"verdicts": compare_verdicts, "times": compare_times}[part]()

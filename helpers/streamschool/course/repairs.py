@@ -1,0 +1,44 @@
+"""Judge a repair by its value, its ordering and the overlap that it keeps."""
+
+from collections.abc import Callable
+
+import torch
+
+from streamschool.checker import Report, check
+from streamschool.checker.report import Selector
+from streamschool.checker.words import place
+
+
+def trial(program: Callable[[torch.Tensor], torch.Tensor]) -> Report:
+    """Check `program` on the GPU tensor [1, 2, 3, 4]. The report's result is its value, as a list."""
+    x = torch.arange(1.0, 5.0, device="cuda")
+    # A kernel's first launch can synchronise and hide a race. Zeros leave no right answer lying in memory.
+    check(program, torch.zeros_like(x))
+    torch.cuda.synchronize()
+    report = check(program, x)
+    torch.cuda.synchronize()
+    assert isinstance(report.result, torch.Tensor), "The program must return a tensor."
+    report.trace.result = report.result.tolist()
+    return report
+
+
+def assert_repaired(
+    report: Report, expected: object, overlap: tuple[Selector, Selector] | None, host_may_wait: bool = False
+) -> None:
+    """Fail, saying why, unless the value is right, nothing races, and the two kinds of work still overlap."""
+    assert report.result == expected, f"The result is {report.result}, and should be {expected}."
+    assert not report.findings, f"The value is right, but only by luck.\n{report.findings[0]}"
+    if stall := None if host_may_wait else first_stall(report):
+        raise AssertionError(
+            f"That is correct, but the host blocks at {stall} while it still has work to enqueue."
+        )
+    assert overlap is None or report.may_overlap(*overlap), (
+        "That is correct, but work that used to run side by side now takes turns."
+    )
+
+
+def first_stall(report: Report) -> str | None:
+    """Where the host first blocks before it has enqueued everything."""
+    position = report.order.position
+    last = max((position[op] for op in report.ops() if not op.lane.is_host), default=0)
+    return next((place(wait.source) for wait in report.host_waits if position[wait] < last), None)

@@ -1,0 +1,108 @@
+"""Ordinary PyTorch in one process, on virtual GPUs and on real CUDA."""
+
+import pytest
+import torch
+from checker import correct
+from checker.cases import CASES, N, ones
+from checker.verdicts import assert_found, assert_silent
+from torch.cuda import Stream, current_stream, stream
+
+from streamschool import check
+
+pytestmark = pytest.mark.usefixtures("gpus")
+
+
+@pytest.mark.parametrize("program", CASES)
+def test_a_bug_is_found(program):
+    assert_found(check(program, fixed=False), program)
+
+
+@pytest.mark.parametrize("program", CASES)
+def test_its_repair_is_silent(program):
+    assert_silent(check(program, fixed=True))
+
+
+@pytest.mark.parametrize("way", correct.WAITS)
+def test_every_way_of_waiting_counts(way):
+    assert_silent(check(correct.hand_over, correct.WAITS[way]))
+
+
+def test_no_wait_does_not():
+    assert [finding.kind for finding in check(correct.hand_over, lambda side, x: None).findings] == ["race"]
+
+
+@pytest.mark.parametrize("program", correct.SINGLE_PROCESS)
+def test_correct_programs_are_silent(program):
+    assert_silent(check(program))
+
+
+def test_tensors_from_before_the_run_are_followed():
+    side, tensors = Stream(), [ones(), ones()]
+
+    def program():
+        with stream(side):
+            tensors[0].add_(tensors[1])
+        tensors.pop()
+        return ones(), tensors[0].sum()
+
+    assert {finding.kind for finding in check(program).findings} == {"race", "use-after-free"}
+
+
+def blocking_collectives(record):
+    """pytorch/pytorch#19219, and pytorch/torchtitan#735"""
+    main, comm = current_stream(), Stream()
+    for _ in range(8):
+        x = ones()
+        comm.wait_stream(main)
+        with stream(comm):
+            x.mul_(2)
+        if record:
+            x.record_stream(comm)
+        main.wait_stream(comm)
+        del x
+
+
+def prefetched_layers(limit):
+    """pytorch/pytorch#104509"""
+    main, comm, done = current_stream(), Stream(), []
+    for _ in range(8):
+        if len(done) >= limit:
+            done[-limit].synchronize()
+        with stream(comm):
+            weight = ones()
+        main.wait_stream(comm)
+        weight.sum()
+        weight.record_stream(main)
+        del weight
+        done.append(main.record_event())
+
+
+@pytest.mark.parametrize(
+    ("program", "setting", "blocks"),
+    [
+        (blocking_collectives, True, 8),
+        (blocking_collectives, False, 0),
+        (prefetched_layers, 8, 8),
+        (prefetched_layers, 2, 2),
+    ],
+)
+def test_deferred_frees_are_held_memory_and_not_findings(program, setting, blocks):
+    report = check(program, setting)
+    assert_silent(report)
+    assert sum(held.nbytes for held in report.held) == blocks * 4 * N
+    assert all("record_stream" in held.source.text and held.frees == 8 for held in report.held)
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_a_copy_between_devices_waits_only_for_their_current_streams(fixed):
+    def program():
+        side = Stream("cuda:0")
+        with stream(side):
+            x = ones()
+        if fixed:
+            current_stream(0).wait_stream(side)
+        return x.to("cuda:1") + 1, x
+
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    assert len(check(program).findings) == (not fixed)
