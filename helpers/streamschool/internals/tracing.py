@@ -1,6 +1,7 @@
 """The hooks through which a run on real CUDA can be watched."""
 
 import ctypes
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -141,11 +142,17 @@ class Kernel(NamedTuple):
     end: float
 
 
+def quiet_profile(**options: Any) -> torch.autograd.profiler.profile:
+    """The profiler behind torch.profiler, without the lines that torch 2.13 prints at each start and stop."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    return torch.autograd.profiler.profile(use_kineto=True, **options)
+
+
 @contextmanager
 def profiled_kernels() -> Iterator[list[Kernel]]:
     """When the block ends, the list holds what ran on the GPUs."""
     kernels: list[Kernel] = []
-    profile = torch.autograd.profiler.profile(use_cpu=False, use_device="cuda", use_kineto=True)
+    profile = quiet_profile(use_cpu=False, use_device="cuda")
     try:
         with profile:
             yield kernels

@@ -8,10 +8,10 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from streamschool.internals import tracing
-from streamschool.trace.cuda.blocks import Action, entries_by_address, memory_samples
+from streamschool.trace.cuda.history import Action, entries_by_address, memory_samples
 from streamschool.trace.cuda.observer import Observer
 from streamschool.trace.cuda.times import add_times
-from streamschool.trace.cuda.translate import Translator
+from streamschool.trace.cuda.translate import translate
 from streamschool.trace.cuda.wrappers import wrapped
 from streamschool.trace.log import Log
 from streamschool.trace.model import Memory
@@ -55,10 +55,9 @@ def recording_cuda(log: Log, *, times: bool) -> Iterator[None]:
             yield
     finally:
         _running.pop().active = False
-        translator = Translator(log, entries_by_address(history, observer.stream))
-        translator.translate(observer.notes)
+        launches = translate(observer.notes, entries_by_address(history, observer.stream), log)
         if times:
-            add_times(log.trace.steps, translator.launches, kernels, observer.origin)
+            add_times(log.trace.steps, launches, kernels, observer.origin)
             for first, actions in zip(before, history, strict=False):
                 log.trace.memory += memory_samples(first, actions, observer.origin) if actions else []
 

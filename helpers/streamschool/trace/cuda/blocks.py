@@ -1,84 +1,89 @@
-"""Blocks of CUDA memory, from the allocation callbacks and the allocator's own history.
-
-The callbacks give order and source lines. The history gives sizes and owners, and shows which frees were
-deferred, which is the only sign of a `recordStream` call made in C++.
-"""
+"""The life of each block of CUDA memory, with the `recordStream` calls that C++ code made unseen."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
-from streamschool.trace.model import Alloc, Lane, Mark, Memory
+from streamschool.trace.cuda.history import Entry
+from streamschool.trace.cuda.signals import Signal
+from streamschool.trace.cuda.writer import Writer
+from streamschool.trace.log import HOST
+from streamschool.trace.model import Alloc, Free, Lane, Mark, RecordStream, Source
 
-Action = dict[str, Any]
-
-# A free that is not deferred completes in the same call. A deferred one needs a round trip to the GPU.
-_SAME_CALL_US = 3
-_RELEASES = ("segment_free", "segment_unmap")
-
-
-class Entry(NamedTuple):
-    """What the history says about one allocation or free."""
-
-    owner: Lane
-    nbytes: int
-    deferred: bool
-    after_release: bool  # memory went back to CUDA since the entry before, and that waits for the device
+# Futures, process groups and autograd follow a wait with `recordStream`. These waits never do.
+_PLAIN_WAITS = frozenset({"wait_stream", "wait_event", "work.wait"})
 
 
 @dataclass(slots=True)
 class Block:
-    alloc: Alloc | None = None  # None, until it is freed, for a block from before the run
-    born: int = -1  # the number of steps before it
-    users: set[Lane] = field(default_factory=set)
-    recorded: set[Lane] = field(default_factory=set)
-    stashes: list[tuple[Lane, Mark | None]] = field(default_factory=list)  # NCCL's stream, the work's end
+    alloc: Alloc | None = None  # None at first for a block from before the run
+    born: int = 0  # the number of steps before it
+    recorded: tuple[Lane, ...] = ()
+    stashes: dict[Lane, Mark | None] = field(default_factory=dict)  # NCCL's stream, and its last work's end
 
 
-def entries_by_address(
-    history: Sequence[list[Action]], stream: Callable[[int, int], Lane]
-) -> dict[tuple[str, int], deque[Entry]]:
-    """The history's allocations and frees, oldest first, under ("alloc" or "free", address)."""
-    entries: dict[tuple[str, int], deque[Entry]] = defaultdict(deque)
-    for device, actions in enumerate(history):
-        released = False
-        for action, following in zip(actions, [*actions[1:], None], strict=False):
-            name = action["action"]
-            if name in _RELEASES:
-                released = True
-            elif name in ("alloc", "free_requested"):
-                deferred = name != "alloc" and not _completes(action, following)
-                entry = Entry(stream(device, action["stream"]), action["size"], deferred, released)
-                entries[name.removesuffix("_requested"), action["addr"]].append(entry)
-                released = False
-    return entries
+class Blocks:
+    def __init__(self, writer: Writer, entries: dict[tuple[str, int], deque[Entry]]) -> None:
+        self._writer, self._entries = writer, entries
+        self._blocks: dict[int, Block] = defaultdict(Block)
+        self._waited: set[Mark] = set()
+        self._last_hidden_wait: dict[Lane, int] = {}
+
+    def note_wait(self, signal: Signal, mark: Mark) -> None:
+        self._waited.add(mark)
+        if signal.via not in _PLAIN_WAITS:
+            self._last_hidden_wait[signal.lane] = len(self._writer.steps)
+
+    def stash(self, addresses: list[int], lane: Lane, end: Mark | None) -> None:
+        """NCCL holds these until its work is waited for, or else until it sees the work finished."""
+        for address in addresses:
+            self._blocks[address].stashes[lane] = end
+
+    def alloc(self, signal: Signal) -> None:
+        if entry := self._next_entry(signal):
+            alloc = _alloc(signal.subject, entry, signal.source, signal.time)
+            self._blocks[signal.subject] = Block(alloc, len(self._writer.steps))
+            self._writer.steps.append(alloc)
+
+    def record_stream(self, signal: Signal) -> None:
+        address, block = signal.subject, self._blocks[signal.subject]
+        if block.alloc is None and (frees := self._entries.get(("free", address))):
+            block.alloc = _alloc(address, frees[0], None, 0.0)
+        if block.alloc is not None:  # else it is older than the run and outlives it
+            block.recorded += (signal.lane,) * (signal.lane not in block.recorded)
+            self._record(signal, signal.lane, block.alloc)
+
+    def free(self, signal: Signal) -> None:
+        address = signal.subject
+        block, users = self._blocks.pop(address, None) or Block(), self._writer.users.pop(address, ())
+        if (entry := self._next_entry(signal)) is None:
+            return
+        alloc = block.alloc or _alloc(address, entry, None, 0.0)
+        if entry.deferred or block.stashes:
+            safe = {lane for lane, end in block.stashes.items() if end not in self._waited}
+            if entry.deferred:  # the history does not say for whom
+                safe |= {lane for lane in users if self._last_hidden_wait.get(lane, -1) >= block.born}
+            for lane in sorted(safe - {entry.owner, *block.recorded}):
+                self._record(signal, lane, alloc)
+        free = Free(lane=entry.owner, host=HOST, source=signal.source, issued=signal.time, block=alloc)
+        self._writer.steps.append(free)
+
+    def _record(self, at: Signal, lane: Lane, alloc: Alloc) -> None:
+        step = RecordStream(lane=lane, host=at.host, source=at.source, issued=at.time, block=alloc)
+        self._writer.steps.append(step)
+
+    def _next_entry(self, signal: Signal) -> Entry | None:
+        entries = self._entries.get((signal.what, signal.subject))
+        if not entries:
+            self._writer.log.unseen("allocations and frees that are missing from the allocator's history")
+            return None
+        entry = entries.popleft()
+        if entry.after_release:
+            self._writer.wait_for_device(signal._replace(lane=entry.owner, via="cudaFree"))
+        return entry
 
 
-def _completes(request: Action, following: Action | None) -> bool:
-    return (
-        following is not None
-        and following["action"] == "free_completed"
-        and following["addr"] == request["addr"]
-        and following["time_us"] - request["time_us"] <= _SAME_CALL_US
+def _alloc(address: int, entry: Entry, source: Source | None, time: float) -> Alloc:
+    lane, size = entry.owner, entry.nbytes
+    return Alloc(
+        lane=lane, host=HOST, source=source, issued=time, device=lane.device, address=address, nbytes=size
     )
-
-
-def memory_samples(first: Memory, actions: list[Action], origin: float) -> list[Memory]:
-    """One device's bytes after each of the allocator's actions, starting from `first`."""
-    samples = [first]
-    _, device, allocated, pending, reserved = first
-    for action, following in zip(actions, [*actions[1:], None], strict=False):
-        name, size = action["action"], -(-action["size"] // 512) * 512
-        if name == "alloc":
-            allocated += size
-        elif name == "free_requested":
-            allocated, pending = allocated - size, pending + size
-        elif name == "free_completed":
-            pending -= size
-        elif name.startswith("segment_"):
-            reserved += -size if name in _RELEASES else size
-        if name != "free_requested" or not _completes(action, following):
-            time = max(action["time_us"] / 1e6 - origin, samples[-1].time)
-            samples.append(Memory(time, device, allocated, pending, reserved))
-    return samples

@@ -260,13 +260,13 @@ class Observer(tracing.Mode):
             kind="collective",
             accesses=(*on_stream, *on_host),
         )
-        call = Call(op, blocks)
+        call = Call(op, blocks, python_waits=_python_will_wait(sys._getframe(2)))
         if backend not in ("nccl", "gloo"):
             self.log.unseen(f"where the collectives of the {backend} backend run")
         elif on_stream and backend == "gloo":
             call.runs_on = "staging"
         elif on_host and named.get("async_op", True):
-            if _python_will_wait(sys._getframe(2)):
+            if call.python_waits:
                 call.runs_on = "worker"
             else:
                 self.log.unseen("waits made in C++ for collectives on CPU tensors, as in DDP on the CPU")

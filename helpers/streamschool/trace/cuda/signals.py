@@ -38,3 +38,4 @@ class Call:
     inside: list[Signal] = field(default_factory=list)  # the synchronisation that it did itself
     returned: float = 0.0
     runs_on: Literal["stream", "staging", "worker"] = "stream"  # the last two are Gloo's CUDA and CPU paths
+    python_waits: bool = True  # False where the wait for a collective will be made in C++, unseen

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections import defaultdict
 
 from streamschool.internals.tracing import Kernel
-from streamschool.trace.cuda.translate import Launch
+from streamschool.trace.cuda.writer import Launch
 from streamschool.trace.model import Lane, Mark, Op, Step, Wait
 
 

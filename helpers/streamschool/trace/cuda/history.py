@@ -1,0 +1,74 @@
+"""Read the allocator's own history.
+
+It gives each block's size and owner. It also shows which frees were deferred, which is the only sign of a
+`recordStream` call made in C++.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from streamschool.trace.model import Lane, Memory
+
+Action = dict[str, Any]
+
+# A free that is not deferred completes in the same call. A deferred one needs a round trip to the GPU.
+_SAME_CALL_US = 3
+_RELEASES = ("segment_free", "segment_unmap")
+
+
+class Entry(NamedTuple):
+    """What the history says about one allocation or free."""
+
+    owner: Lane
+    nbytes: int
+    deferred: bool
+    after_release: bool  # memory went back to CUDA since the entry before, and that waits for the device
+
+
+def entries_by_address(
+    history: Sequence[list[Action]], stream: Callable[[int, int], Lane]
+) -> dict[tuple[str, int], deque[Entry]]:
+    """The history's allocations and frees, oldest first, under ("alloc" or "free", address)."""
+    entries: dict[tuple[str, int], deque[Entry]] = defaultdict(deque)
+    for device, actions in enumerate(history):
+        released = False
+        for action, following in zip(actions, [*actions[1:], None], strict=False):
+            name = action["action"]
+            if name in _RELEASES:
+                released = True
+            elif name in ("alloc", "free_requested"):
+                deferred = name != "alloc" and not _completes(action, following)
+                entry = Entry(stream(device, action["stream"]), action["size"], deferred, released)
+                entries[name.removesuffix("_requested"), action["addr"]].append(entry)
+                released = False
+    return entries
+
+
+def _completes(request: Action, following: Action | None) -> bool:
+    return (
+        following is not None
+        and following["action"] == "free_completed"
+        and following["addr"] == request["addr"]
+        and following["time_us"] - request["time_us"] <= _SAME_CALL_US
+    )
+
+
+def memory_samples(first: Memory, actions: list[Action], origin: float) -> list[Memory]:
+    """One device's bytes after each of the allocator's actions, starting from `first`."""
+    samples = [first]
+    _, device, allocated, pending, reserved = first
+    for action, following in zip(actions, [*actions[1:], None], strict=False):
+        name, size = action["action"], -(-action["size"] // 512) * 512
+        if name == "alloc":
+            allocated += size
+        elif name == "free_requested":
+            allocated, pending = allocated - size, pending + size
+        elif name == "free_completed":
+            pending -= size
+        elif name.startswith("segment_"):
+            reserved += -size if name in _RELEASES else size
+        if name != "free_requested" or not _completes(action, following):
+            time = max(action["time_us"] / 1e6 - origin, samples[-1].time)
+            samples.append(Memory(time, device, allocated, pending, reserved))
+    return samples

@@ -1,0 +1,59 @@
+import weakref
+
+import torch
+
+from streamschool.trace.log import Log
+from streamschool.trace.source import user_source, variable_name
+
+
+def test_the_source_is_the_innermost_line_outside_torch():
+    found = []
+    module = torch.nn.Identity()
+    module.forward = user_source  # called from torch's own frames
+    found.append(module())
+    assert (found[0].file, found[0].text) == (__file__, "found.append(module())")
+
+
+def test_lines_of_one_function_are_told_apart():
+    first = user_source()
+    second = user_source()
+    assert second.line == first.line + 1
+
+
+def test_a_package_module_can_ask_to_be_traced():
+    for traced in (False, True):
+        names = {"__name__": "streamschool.example", "__traced__": traced, "user_source": user_source}
+        assert (eval(compile("user_source()", "example.py", "eval"), names).file == "example.py") == traced
+
+
+def test_a_telling_name_beats_an_inner_plain_one():
+    def helper(stream):
+        return variable_name(lambda value: value is stream)
+
+    comm_stream = object()
+    assert helper(comm_stream) == "comm_stream"
+
+
+def test_attributes_and_list_items_are_names_too():
+    class Prefetcher:
+        def name_of(self, wanted_id):
+            return variable_name(lambda value: id(value) == wanted_id)
+
+    prefetcher, experts = Prefetcher(), [object(), object()]
+    prefetcher.copy_stream = object()
+    assert prefetcher.name_of(id(prefetcher.copy_stream)) == "copy_stream"
+    assert prefetcher.name_of(id(experts[1])) == "experts[1]"
+
+
+def test_looking_for_a_name_keeps_no_tensor_alive():
+    tensor = torch.ones(1)
+    reference = weakref.ref(tensor)
+    variable_name(lambda value: False)
+    del tensor
+    assert reference() is None
+
+
+def test_lane_names_are_unique():
+    log = Log(simulated=True, hardware="")
+    names = [log.lane(key, "cuda:0", name).name for key, name in [(1, "s"), (2, "s"), (1, "x"), (3, "host")]]
+    assert names == ["s", "s 2", "s", "host 2"]

@@ -1,0 +1,166 @@
+"""Notes in the sequences that real CUDA gives, turned into steps and judged by the checker."""
+
+import pytest
+
+from streamschool.checker import analyse
+from streamschool.internals.tracing import Kernel
+from streamschool.trace.cuda.history import entries_by_address, memory_samples
+from streamschool.trace.cuda.signals import Call, Signal
+from streamschool.trace.cuda.times import add_times
+from streamschool.trace.cuda.translate import translate
+from streamschool.trace.log import HOST, Log
+from streamschool.trace.model import Access, Lane, Memory, Op, Source, Wait
+
+MAIN, SIDE, COMM = (Lane(name, "cuda:0") for name in ("default stream", "side", "comm"))
+WORKER = Lane("worker thread", "cpu")
+STREAMS = [MAIN, SIDE, COMM]
+X = 4096
+
+
+def signal(what, subject=None, lane=HOST, via="", host=HOST):
+    return Signal(what, subject, lane, via, host, None, 0.0)
+
+
+def write(lane, name="fill_", kind="compute", inside=(), **options):
+    accesses = (Access("cuda:0", X, (8,), (1,), 4, True),)
+    op = Op(
+        lane=lane,
+        host=HOST,
+        source=Source("f.py", 1, name),
+        issued=0.0,
+        name=name,
+        kind=kind,
+        accesses=accesses,
+    )
+    return Call(op, [X], list(inside), **options)
+
+
+def order(first, then, via="wait_stream"):
+    event = object()
+    return [signal("record", event, first, via), signal("wait", event, then, via)]
+
+
+def action(name, time_us=0, stream=MAIN, size=32):
+    return {"action": name, "addr": X, "size": size, "stream": STREAMS.index(stream), "time_us": time_us}
+
+
+def findings(notes, history=()):
+    log = Log(simulated=False, hardware="")
+    translate(notes, entries_by_address([list(history)], lambda _, handle: STREAMS[handle]), log)
+    assert not log.trace.unseen
+    return [finding.kind for finding in analyse(log.trace).findings]
+
+
+def nccl():
+    return write(MAIN, "all_reduce", "collective", [*order(MAIN, COMM), signal("record", "end", COMM)])
+
+
+def test_an_nccl_collective_runs_on_the_stream_that_waited():
+    assert findings([write(MAIN), nccl(), write(MAIN)]) == ["race"]
+    assert findings([write(MAIN), nccl(), signal("wait", "end", MAIN, "work.wait"), write(MAIN)]) == []
+
+
+def test_a_completed_work_orders_the_host():
+    call = nccl()
+    assert findings([call, signal("join", call, via="query"), write(SIDE)]) == []
+
+
+def test_a_blocking_copy_is_over_when_it_returns():
+    copy = write(SIDE, "copy_", "copy", [signal("stream_sync", lane=SIDE)])
+    assert findings([copy, write(MAIN)]) == []
+
+
+def reuse(between, completed_after_us=0, release=(), owner=MAIN):
+    """Allocate, do `between`, free, and write the same block again."""
+    notes = [signal("alloc", X), *between, signal("free", X), signal("alloc", X), write(owner)]
+    freed = [action("free_requested"), action("free_completed", completed_after_us)]
+    return findings(notes, [action("alloc"), *freed, *release, action("alloc", stream=owner)])
+
+
+@pytest.mark.parametrize(
+    ("via", "completed_after_us", "expected"),
+    [
+        ("future.wait", 50, []),
+        ("future.wait", 0, ["use-after-free"]),
+        ("wait_stream", 50, ["use-after-free"]),
+    ],
+)
+def test_a_deferred_free_reveals_a_record_stream_made_in_cpp(via, completed_after_us, expected):
+    assert reuse([*order(MAIN, SIDE, via), write(SIDE)], completed_after_us) == expected
+
+
+def test_nccl_holds_a_tensor_until_its_work_is_waited_for():
+    assert reuse([nccl()]) == []
+    assert reuse([nccl(), signal("wait", "end", MAIN, "work.wait")]) == []
+    assert reuse([nccl(), signal("wait", "end", SIDE, "work.wait")]) == ["use-after-free"]
+
+
+def test_memory_that_went_back_to_cuda_is_safe_on_any_stream():
+    assert reuse([write(MAIN)], release=[action("segment_free")], owner=SIDE) == []
+
+
+def gloo(**options):
+    call = write(MAIN, "all_reduce", "collective", order(MAIN, COMM), runs_on="staging", **options)
+    by_worker = [
+        ("stream_sync", None, COMM),
+        ("record", "back", COMM),
+        ("wait", "back", MAIN),
+        ("record", "future", MAIN),
+    ]
+    return call, [signal(*each, host=WORKER) for each in by_worker]
+
+
+@pytest.mark.parametrize(
+    ("wait", "reader", "expected"),
+    [
+        ("nothing", MAIN, ["race"]),  # although the worker happened to be first
+        ("host only", MAIN, []),
+        ("host only", SIDE, ["race"]),
+        ("back", SIDE, []),
+        ("future", SIDE, []),
+    ],
+)
+def test_what_orders_gloos_copy_back(wait, reader, expected):
+    call, worker = gloo()
+    waits = {"nothing": [], "host only": [signal("join", call, via="future.wait")]}
+    assert (
+        findings([call, *worker, *waits.get(wait, [signal("wait", wait, reader)]), write(reader)]) == expected
+    )
+
+
+def test_an_unseen_wait_for_gloo_counts_on_the_default_stream():
+    call, worker = gloo(python_waits=False)
+    assert findings([call, *worker, write(MAIN)]) == []
+
+
+def test_a_gloo_collective_that_outlasts_the_run_is_still_a_write():
+    assert findings([gloo()[0], write(MAIN)]) == ["race"]
+
+
+def test_a_wait_lasts_until_the_kernel_before_its_mark_has_ended():
+    log, call = Log(simulated=False, hardware=""), write(SIDE, returned=1.0)
+    launches = translate([call, signal("stream_sync", lane=SIDE)._replace(time=2.0)], {}, log)
+    add_times(log.trace.steps, launches, [Kernel("fill", 7, 0, 100.5, 103.0, 105.0)], origin=100.0)
+    [wait] = [step for step in log.trace.steps if isinstance(step, Wait)]
+    assert (call.op.start, call.op.end, wait.start, wait.end) == (3.0, 5.0, 2.0, 5.0)
+
+
+def test_memory_is_pending_only_after_a_deferred_free():
+    names = [
+        "segment_alloc",
+        "alloc",
+        "free_requested",
+        "free_completed",
+        "alloc",
+        "free_requested",
+        "free_completed",
+    ]
+    actions = [action(name, time) for name, time in zip(names, [0, 1, 2, 2, 3, 4, 90], strict=True)]
+    samples = memory_samples(Memory(0.0, "cuda:0", 0, 0, 0), actions, 0.0)
+    assert [(sample.allocated, sample.pending) for sample in samples[2:]] == [
+        (512, 0),
+        (0, 0),
+        (512, 0),
+        (0, 512),
+        (0, 0),
+    ]
