@@ -28,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     def add_execution_options(subparser: argparse.ArgumentParser) -> None:
         subparser.add_argument("--device", choices=["auto", "cpu", "cuda"], help="cpu hides any GPU")
         subparser.add_argument(
-            "--timeout", type=_seconds, default=600, metavar="SECONDS", help="per notebook (default: 600)"
+            "--timeout", type=_seconds, default=300, metavar="SECONDS", help="per notebook (default: 300)"
         )
 
     lab = command("lab", "open the lessons in JupyterLab", "Options after DIR go to JupyterLab.")

@@ -1,5 +1,6 @@
 """Execute one notebook with papermill, under a time limit."""
 
+import math
 import re
 import signal
 import sys
@@ -22,6 +23,7 @@ from streamschool.course.kernel import Kernel, start_kernel
 from streamschool.course.notebook import code_cells, drop_widgets, tagged
 
 GRACE = 3.0  # seconds for an interrupted cell to say where it was, before its kernel is killed
+CELL_SHARE = 1 / 3  # of the time limit, for one cell of a notebook that carries on after errors
 ANSI = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
@@ -92,10 +94,13 @@ def execute(
     timeout: float,
     cwd: Path | None = None,
     env: dict[str, str] | None = None,
-    allow_errors: bool = False,
+    carry_on: bool = False,
     quiet: bool = False,
 ) -> Execution:
-    """Run `notebook` in place, in a fresh kernel; by default in an empty working directory."""
+    """Run `notebook` in place, in a fresh kernel; by default in an empty working directory.
+
+    With `carry_on`, an error ends only its cell, and a cell that takes too long is interrupted.
+    """
     env = dict(env or {})
     if parameters.get("device") == "cpu":
         env["CUDA_VISIBLE_DEVICES"] = ""
@@ -120,7 +125,9 @@ def execute(
         client = PapermillNotebookClient(
             log,
             km=kernel.manager,
-            allow_errors=allow_errors,
+            allow_errors=carry_on,
+            timeout=math.ceil(timeout * CELL_SHARE) if carry_on else None,
+            interrupt_on_timeout=True,
             record_timing=False,
             store_widget_state=False,
             coalesce_streams=True,

@@ -6,22 +6,16 @@ from pathlib import Path
 from typing import NoReturn
 
 from streamschool.course import catalogue
+from streamschool.course.notebook import write_if_new
 
 DEFAULT_FOLDER = Path("streamschool-lessons")
-
-
-def copy_lessons(folder: Path) -> None:
-    """Copy the lessons that `folder` lacks. One that is there may hold a reader's work, and stays."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for entry in catalogue.lessons():
-        if not os.path.lexists(folder / entry.path.name):
-            (folder / entry.path.name).write_bytes(entry.path.read_bytes())
 
 
 def lab(folder: Path | None, jupyter_options: list[str]) -> NoReturn:
     """Become JupyterLab, with its own defaults for the token and the address."""
     folder = folder or (DEFAULT_FOLDER if catalogue.FROM_WHEEL else catalogue.NOTEBOOKS)
-    copy_lessons(folder)
+    for entry in catalogue.lessons():  # one that is there may hold a reader's work, and stays
+        write_if_new(folder / entry.path.name, entry.path.read_bytes())
     print(f"The lessons are in {folder.resolve()}", flush=True)
     options = [
         f"--ServerApp.root_dir={folder.resolve()}",

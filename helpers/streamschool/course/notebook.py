@@ -19,7 +19,9 @@ def read(path: Path) -> NotebookNode:
         content = json.loads(path.read_bytes())  # from bytes, json accepts a byte order mark and UTF-16
         with warnings.catch_warnings(action="ignore"):  # about cell ids, which nbformat repairs
             notebook = nbformat.convert(nbformat.reader.reads(json.dumps(content)), 4)
-            nbformat.validate(notebook, relax_add_props=True)
+            # Some editors save outputs that the schema rejects. They are replaced before anything reads them.
+            cells = [{**cell, "outputs": []} if "outputs" in cell else cell for cell in notebook.cells]
+            nbformat.validate(nbformat.from_dict({**notebook, "cells": cells}), relax_add_props=True)
     except Exception as error:  # nbformat raises whatever a malformed file leads it to
         reason = str(error).partition("\n")[0]
         raise UsageError(f"{path} is not a readable notebook: {reason}") from error
@@ -34,6 +36,17 @@ def write(notebook: NotebookNode, path: Path) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_if_new(path: Path, content: bytes) -> bool:
+    """Write a file unless it exists, and say whether it was written."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with open(path, "xb") as file:
+            file.write(content)
+    except FileExistsError:
+        return False
+    return True
 
 
 def has_tag(cell: NotebookNode, *tags: str) -> bool:

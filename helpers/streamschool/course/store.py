@@ -45,16 +45,19 @@ def with_outputs(lesson: NotebookNode, executed: NotebookNode, scratch: Path) ->
 
 def _local_paths(scratch: Path) -> list[tuple[str, str]]:
     """Folders of this machine with what to write in their place, innermost first."""
-    source_root = Path(streamschool.__file__).parents[1]
-    roots = [source_root, *site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    paths = {f"{Path.home()}/": "~/", f"{scratch}/": "", **{f"{root}/": "" for root in [*roots, sys.prefix]}}
-    paths |= {f"~/{Path(root).relative_to(Path.home())}/": "" for root in roots if _at_home(Path(root))}
+    libraries = [
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+        sysconfig.get_path("stdlib"),
+        sys.prefix,
+    ]
+    roots = [scratch, Path(streamschool.__file__).parents[1], *map(Path, libraries)]
+    home = Path.home()
+    paths = {f"{root}/": "" for root in roots}
+    paths |= {f"~/{root.relative_to(home)}/": "" for root in roots if root.is_relative_to(home)}  # tracebacks
+    if home.name:
+        paths[f"{home}/"] = "~/"
     return sorted(paths.items(), key=lambda item: -len(item[0]))
-
-
-def _at_home(path: Path) -> bool:
-    """IPython's tracebacks shorten such a path with a tilde."""
-    return path.is_relative_to(Path.home())
 
 
 def _without(paths: list[tuple[str, str]], value: Any) -> Any:

@@ -1,0 +1,84 @@
+"""The copies of a lesson that a workshop needs, each derived from the one notebook."""
+
+import ast
+import copy
+import re
+
+from nbformat import NotebookNode
+
+from streamschool.course.notebook import code_cells, has_tag, tagged
+from streamschool.course.outputs import NOTE_KEY
+
+ANSWER = re.compile(r'<details class="answer">.*?</details>\s*', re.DOTALL)
+
+
+def _without(lesson: NotebookNode, *tags: str) -> NotebookNode:
+    notebook = copy.deepcopy(lesson)
+    notebook.cells = [cell for cell in notebook.cells if not has_tag(cell, *tags)]
+    notebook.metadata.pop(NOTE_KEY, None)
+    return notebook
+
+
+def for_learners(lesson: NotebookNode) -> NotebookNode:
+    """No solutions, answers or outputs."""
+    notebook = _without(lesson, "solution", "instructor")
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.outputs, cell.execution_count = [], None
+        else:
+            cell.source = ANSWER.sub("", cell.source).rstrip()
+    notebook.cells = [cell for cell in notebook.cells if cell.source]
+    return notebook
+
+
+def solved(lesson: NotebookNode) -> NotebookNode:
+    """As a learner would hand it in: each solution is the attempt. Starters stay, for their helpers."""
+    notebook = _without(lesson, "instructor")
+    for cell in tagged(notebook, "exercise"):
+        cell.source, cell.outputs = _without_attempt(cell.source), []
+    for cell in tagged(notebook, "solution"):
+        cell.source = cell.source.replace(".solution(", ".attempt(")
+        cell.metadata.pop("jupyter", None)
+    return notebook
+
+
+def _without_attempt(source: str) -> str:
+    lines = source.splitlines()
+    for statement in reversed(ast.parse(source).body):
+        if ".attempt(" in ast.unparse(statement):
+            del lines[statement.lineno - 1 : statement.end_lineno]
+    return "\n".join(lines).rstrip()
+
+
+def handout(lesson: NotebookNode) -> NotebookNode:
+    """To read: the stored figures and folded answers, but no solutions."""
+    notebook = _without(lesson, "check", "solution", "instructor")
+    for cell in tagged(notebook, "exercise"):
+        cell.outputs = []
+    return notebook
+
+
+def slides(lesson: NotebookNode) -> NotebookNode:
+    """A slide for each section of prose, with the code cell that follows it. The set-up is left out."""
+    notebook = _without(lesson, "parameters", "check", "instructor")
+    set_up = next((cell for cell in code_cells(notebook) if "Lesson(device)" in cell.source), None)
+    cells = [part for cell in notebook.cells if cell is not set_up for part in _sections(cell)]
+    for before, cell, after in zip([None, *cells], cells, [*cells[1:], None], strict=False):
+        cell.metadata.starts_slide = not _share_a_slide(before, cell)
+        cell.metadata.ends_slide = not _share_a_slide(cell, after)
+    notebook.cells = cells
+    return notebook
+
+
+def _sections(cell: NotebookNode) -> list[NotebookNode]:
+    if cell.cell_type != "markdown":
+        return [cell]
+    parts = re.split(r"\n+(?=##+ )", cell.source)
+    return [
+        NotebookNode(cell, id=f"{cell.id}-{index}", source=part, metadata=NotebookNode())
+        for index, part in enumerate(parts)
+    ]
+
+
+def _share_a_slide(first: NotebookNode | None, second: NotebookNode | None) -> bool:
+    return bool(first and second and (first.cell_type, second.cell_type) == ("markdown", "code"))

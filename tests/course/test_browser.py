@@ -1,0 +1,133 @@
+"""The lessons in real JupyterLab, in headless Chromium. `--every-lesson` takes all ten, and not just one."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from ipaddress import ip_address
+from pathlib import Path
+
+import psutil
+import pytest
+
+from streamschool.course import catalogue
+from streamschool.course.notebook import WIDGET_VIEW
+
+playwright = pytest.importorskip("playwright.sync_api")
+
+from course.jupyter_lab import PATIENCE, Tab, move  # noqa: E402
+
+ROOT = Path(__file__).parents[2]
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+SHORT = "01_streams_and_events.ipynb"
+CONTROLS = ".widget-slider, .widget-dropdown, .widget-toggle-buttons, .widget-checkbox"
+pytestmark = [pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH"), pytest.mark.timeout(600)]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    home = tmp_path_factory.mktemp("jupyter")
+    # The README's command where it made this environment; another interpreter is tested as it is.
+    made_by_start = (Path(sys.prefix) / "installed-course").exists()
+    start = [ROOT / "launchers/start"] if made_by_start else [sys.executable, "-m", "streamschool"]
+    options = ["--no-browser", "--port=0", "--expose-app-in-browser", "--LabApp.extension_manager=readonly"]
+    options += ["--allow-root"] * (os.geteuid() == 0)
+    folders = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
+    env = os.environ | {name: str(home / name) for name in folders}
+    settings = home / "JUPYTER_CONFIG_DIR/lab/user-settings/@jupyterlab/apputils-extension"
+    settings.mkdir(parents=True)
+    (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
+    with subprocess.Popen([*start, "lab", home / "lessons", *options], env=env) as process:
+        try:
+            while not list(home.glob("JUPYTER_RUNTIME_DIR/jpserver-*-open.html")):
+                assert process.poll() is None, "JupyterLab did not start"
+                time.sleep(0.1)
+            yield json.loads(next(home.glob("JUPYTER_RUNTIME_DIR/jpserver-*.json")).read_text())
+        finally:
+            process.terminate()
+
+
+@pytest.fixture
+def page():
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"])
+        yield browser.new_page(viewport={"width": 1400, "height": 1000})
+        browser.close()
+
+
+def test_server_needs_its_token_and_listens_on_loopback_only(server, page):
+    assert page.request.get(f"{server['url']}api/contents").status == 403
+    listening = [c for c in psutil.Process(server["pid"]).net_connections() if c.status == "LISTEN"]
+    assert listening and all(ip_address(c.laddr.ip).is_loopback for c in listening)
+
+
+def move_every_widget(tab):
+    widgets = [i for i, cell in enumerate(tab.cells()) if WIDGET_VIEW in json.dumps(cell.get("outputs", ""))]
+    assert widgets
+    for index in widgets:
+        cell = tab.select(index)
+        screen = cell.locator(".widget-html-content")
+        screen.wait_for()
+        controls = cell.locator(CONTROLS).all()
+        assert controls
+        for control in controls:
+            before = screen.inner_html()
+            for _ in move(control):
+                if changes(screen, before):
+                    break
+            else:
+                pytest.fail(f"the control {control.inner_text()!r} changes nothing")
+            assert screen.locator("img, table").count(), screen.inner_text()
+
+
+def changes(screen, before, seconds=15):
+    deadline = time.monotonic() + seconds
+    while screen.inner_html() == before and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return screen.inner_html() != before
+
+
+@pytest.mark.parametrize("name", [entry.path.name for entry in catalogue.lessons()])
+def test_lesson_runs_its_widgets_move_and_its_cells_rerun(server, page, name, request):
+    if name != SHORT and not request.config.getoption("--every-lesson"):
+        pytest.skip("needs --every-lesson")
+    tab = Tab(page, server, name)
+    try:
+        tab.command("notebook:run-all-cells")
+        code = [index for index, cell in enumerate(tab.cells()) if cell["cell_type"] == "code"]
+        assert tab.errors() == []
+        assert [tab.cells()[index]["execution_count"] for index in code] == list(range(1, len(code) + 1))
+        move_every_widget(tab)
+        for index in reversed(code):  # so each cell meets whatever the later ones left behind
+            tab.run(index)
+        assert tab.errors() == []
+        assert tab.cells()[code[0]]["execution_count"] == 2 * len(code)
+    finally:
+        tab.close()
+
+
+HANG = """\
+import time
+from streamschool import Ranks
+
+ranks = Ranks(2, device="cpu", timeout=600)
+def nap(rank, world_size):
+    print("asleep")
+    time.sleep(600)
+ranks.run(nap)"""
+
+
+def test_a_hung_cell_can_be_interrupted(server, page):
+    tab = Tab(page, server, SHORT)
+    try:
+        output = tab.append(HANG).locator(".jp-OutputArea")
+        playwright.expect(output.get_by_text("asleep").first).to_be_visible(timeout=PATIENCE)
+        page.locator('.jp-NotebookPanel-toolbar [data-command="notebook:interrupt-kernel"]').click()
+        playwright.expect(output).to_contain_text("time.sleep(600)", timeout=PATIENCE)
+        page.wait_for_function("jupyterapp.shell.currentWidget.sessionContext.kernelDisplayStatus === 'idle'")
+        output = tab.append("ranks.run(lambda rank, world_size: rank + 40)").locator(".jp-OutputArea")
+        playwright.expect(output).to_contain_text("[40, 41]", timeout=PATIENCE)
+    finally:
+        tab.close()
