@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DeviceMesh, DTensor
 
-from streamschool import all_gather_many
+from streamschool import Ranks, all_gather_many
 from streamschool.ranks import rank_device
 
 
@@ -110,3 +110,15 @@ def test_the_same_fault_on_every_rank_is_still_a_fault(ranks):
             all_gather_many(["weight"])
 
     ranks.run(gather)
+
+
+@pytest.mark.parametrize("count", [4, 9, 10])
+def test_news_of_a_fault_reaches_distant_ranks(count):
+    def gather(rank, world_size):
+        for culprit in range(1, world_size):
+            with pytest.raises(ValueError, match=rf"but torch.int64 \(2,\) on cpu on rank {culprit} "):
+                all_gather_many([torch.full((1 + (rank == culprit),), rank)])
+        return all_gather_many([torch.tensor(rank)])[0].tolist()
+
+    with Ranks(count, device="cpu") as many:
+        assert many.run(gather) == [list(range(count))] * count

@@ -20,9 +20,9 @@ def agreed_arguments(
     try:
         arguments = local_arguments(tensors, out, channel)
     except Exception as error:  # whatever it is, the other ranks are waiting to hear of it
-        channel.gather_bytes(_FAILED)
+        channel.all_equal(_FAILED)
         raise ValueError(_explain(channel.gather_objects(str(error) or repr(error)))) from error
-    if len(set(channel.gather_bytes(_digest(arguments.signature)))) > 1:
+    if not channel.all_equal(_digest(arguments.signature)):
         raise ValueError(_explain(channel.gather_objects(arguments.signature.describe())))
     return arguments
 

@@ -43,19 +43,27 @@ class HostChannel:
             rows[self.rank].copy_(source)
         self._fill([_memory(rows) for _, rows in transfers])
 
-    def gather_bytes(self, message: bytes) -> list[bytes]:
-        """Every rank's message. They must have the same length."""
-        rows = memoryview(bytearray(message * self.world_size))
-        self._fill([rows])
-        return [bytes(self._row(rows, rank)) for rank in range(self.world_size)]
-
     def gather_objects(self, value: Any) -> list[Any]:
         message = pickle.dumps(value)
-        longest = max(int.from_bytes(size) for size in self.gather_bytes(len(message).to_bytes(8)))
-        return [pickle.loads(padded) for padded in self.gather_bytes(message.ljust(longest))]
+        longest = max(int.from_bytes(size) for size in self._gather_bytes(len(message).to_bytes(8)))
+        return [pickle.loads(padded) for padded in self._gather_bytes(message.ljust(longest))]
+
+    def all_equal(self, message: bytes) -> bool:
+        """Whether all ranks passed the same message, which must have the same length everywhere.
+
+        Each round talks to two ranks and triples the range that this one can vouch for: 7 rounds for 1,024.
+        """
+        agreed, reach = True, 1
+        while reach < self.world_size:
+            mine = bytearray([agreed]) + message
+            theirs = {(self.rank + step) % self.world_size: mine.copy() for step in (reach, -reach)}
+            self._exchange([memoryview(mine)], {peer: [memoryview(reply)] for peer, reply in theirs.items()})
+            agreed = agreed and all(reply == mine for reply in theirs.values())
+            reach *= 3
+        return agreed
 
     def barrier(self) -> None:
-        self.gather_bytes(b".")
+        self.all_equal(b"")
 
     @contextmanager
     def closed_on_failure(self) -> Iterator[None]:
@@ -68,12 +76,19 @@ class HostChannel:
             self._link = None
             raise
 
+    def _gather_bytes(self, message: bytes) -> list[memoryview]:
+        rows = memoryview(bytearray(message * self.world_size))
+        self._fill([rows])
+        return [self._row(rows, rank) for rank in range(self.world_size)]
+
     def _fill(self, buffers: list[memoryview]) -> None:
         """Each buffer has a row per rank. Send this rank's, and receive the others."""
+        sources = [self._row(rows, self.rank) for rows in buffers]
+        self._exchange(sources, {peer: [self._row(rows, peer) for rows in buffers] for peer in self._peers})
+
+    def _exchange(self, sources: list[memoryview], targets: dict[int, list[memoryview]]) -> None:
         if not self._link:
             raise dist.DistNetworkError("an earlier call on this group failed halfway; make a new group")
-        sources = [self._row(rows, self.rank) for rows in buffers]
-        targets = {peer: [self._row(rows, peer) for rows in buffers] for peer in self._peers}
         with self.closed_on_failure():
             self._link.exchange(sources, targets)
 

@@ -28,11 +28,12 @@ def all_gather_many(
     if arguments.inputs:
         # Inference mode: no autograd, and outputs that were made in that mode are writable too.
         with channel.closed_on_failure(), torch.inference_mode():
-            _gather(arguments, group, channel)
+            gather_agreed(arguments, group, channel)
     return arguments.outputs
 
 
-def _gather(arguments: Arguments, group: dist.ProcessGroup, channel: HostChannel) -> None:
+def gather_agreed(arguments: Arguments, group: dist.ProcessGroup, channel: HostChannel) -> None:
+    """Pack the small tensors, and send the large ones straight into their outputs."""
     inputs, outputs, signature = arguments
     rank, world_size, device = channel.rank, channel.world_size, inputs[0].device
     route = routes.choose_route(group, channel, device)

@@ -29,7 +29,7 @@ def choose_route(group: dist.ProcessGroup, channel: HostChannel, device: torch.d
         cards = channel.gather_objects(str(torch.cuda.get_device_properties(device).uuid))
         channel.shares_card = len(set(cards)) < len(cards)
     # Ranks on one card take turns on it, so each transfer costs milliseconds, even within a grouped launch.
-    pack_below = STAGING_BYTES if channel.shares_card else 64 * KIB
+    pack_below = STAGING_BYTES if channel.shares_card else 256 * KIB
     return Route(partial(_gather_in_one_launch, group), pack_below)
 
 

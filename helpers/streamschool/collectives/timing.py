@@ -4,12 +4,15 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from streamschool.collectives.channel import channel_of, member_group
+
+Name = TypeVar("Name")
 
 
 @dataclass(frozen=True)
@@ -37,11 +40,11 @@ class Timing:
 
 
 def time_methods(
-    methods: Mapping[str, Callable[[], object]],
+    methods: Mapping[Name, Callable[[], object]],
     repeats: int = 10,
     warmup: int = 1,
     group: dist.ProcessGroup | None = None,
-) -> dict[str, Timing]:
+) -> dict[Name, Timing]:
     """Time each method from a common start until it has finished. All ranks call it, and get one answer."""
     channel = channel_of(member_group(group))
     calls = channel.gather_objects((list(methods), repeats, warmup))
@@ -51,7 +54,7 @@ def time_methods(
         raise ValueError(f"need repeats >= 1 and warmup >= 0, not {repeats} and {warmup}")
 
     names = list(methods)
-    seconds: dict[str, list[float]] = {name: [] for name in names}
+    seconds: dict[Name, list[float]] = {name: [] for name in names}
     for turn in range(warmup + repeats):
         for name in names[::-1] if turn % 2 else names:  # interleaved, so that drift hits all methods alike
             _finish_gpu_work()
