@@ -84,7 +84,7 @@ def test_a_dead_rank_is_named(either_notebook, death, words):
 def test_a_rank_that_died_between_calls_is_named(notebook):
     os.kill(notebook.value("ranks.run(pid)")[0], signal.SIGTERM)
     message, rank = provoke(notebook, "dist.all_reduce(x)")
-    assert (message.split(" (")[0], rank) == ("rank 0 was killed by SIGTERM", 0)
+    assert (message, rank) == ("rank 0 was killed by SIGTERM", 0)
 
 
 STUCK = (
@@ -133,7 +133,7 @@ def test_the_first_divergence_is_marked(either_notebook, body, marked):
     message, _ = provoke(either_notebook, "dist.all_reduce(x)", *body, timeout=2)
     (row,) = [line for line in message.splitlines() if "first divergence" in line]
     assert re.match(rf" +2 .*{marked}", row)
-    assert "at Cell In[" in message
+    assert "in fault (Cell In[" in message
 
 
 def test_the_odd_rank_out_is_blamed(kernel):

@@ -22,7 +22,7 @@ class Collective(NamedTuple):
     kind: str
     dtypes: tuple[str, ...]
     shapes: tuple[tuple[int, ...], ...]
-    site: str  # the user's line that called it
+    site: tuple[str, ...]  # the user's lines that led to it, innermost first; a wrapper's line is not enough
 
     @property
     def elements(self) -> int:
@@ -66,8 +66,8 @@ class LogReader:
 
 def _collective(record: dict[str, Any]) -> Collective:
     kind = record["profiling_name"].partition(":")[2].strip("_").replace("all_reduce_barrier", "barrier")
-    frame = next((frame for frame in record.get("frames", ()) if is_users(frame["filename"])), None)
-    site = f"{frame['filename'].rpartition('/')[2]}, line {frame['line']}" if frame else ""
+    frames = [frame for frame in record.get("frames", ()) if is_users(frame["filename"])]
+    site = tuple(f"{f['name']} ({f['filename'].rpartition('/')[2]}, line {f['line']})" for f in frames)
     if kind == "barrier":
         return Collective(kind, (), (), site)
     dtypes = tuple(_DTYPES.get(name, name.lower()) for name in record["input_dtypes"])

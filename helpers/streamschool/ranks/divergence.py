@@ -2,17 +2,20 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from itertools import zip_longest
 from typing import NamedTuple
 
 from streamschool.ranks.collectives_log import Collective, Log, ProcessGroup
 
-ROWS_BEFORE, ROWS_AFTER = 4, 3
+ROWS_BEFORE, ROWS_AFTER = 3, 2
+CALLERS = 5
 
 # Ranks may rightly pass these collectives tensors of different sizes, or none at all.
 _UNEVEN = {"all_to_all", "all_to_allv", "coalesced", "gather", "scatter"}
 _UNEVEN_ON_NCCL = {"all_gather", "reduce_scatter"}
 
 Row = dict[int, Collective | None]  # by rank; None where the rank has not called it
+Cell = tuple[str, ...]  # lines of text
 
 
 class Divergence(NamedTuple):
@@ -99,31 +102,29 @@ def _table(group: ProcessGroup, rows: list[Row], marks: dict[int, str]) -> str:
         }
     )
     # Ranks that did the same share a column, which keeps a large group readable.
-    alike: dict[tuple[str, ...], list[int]] = {}
+    alike: dict[tuple[Cell, ...], list[int]] = {}
     for rank in rows[max(marks)]:
         alike.setdefault(tuple(_describe(rows[index], rank) for index in shown), []).append(rank)
     notes = {index: f"<-- {'first divergence: ' * (index == first)}{what}" for index, what in marks.items()}
-    columns = [
-        ["#", *(str(index + 1) for index in shown)],
-        *([name_ranks(ranks), *cells] for cells, ranks in alike.items()),
+    columns: list[list[Cell]] = [
+        [("#",), *((str(index + 1),) for index in shown)],
+        *([(name_ranks(ranks),), *cells] for cells, ranks in alike.items()),
     ]
-    widths = [max(len(line) for cell in column for line in cell.split("\n")) for column in columns]
+    widths = [max(len(line) for cell in column for line in cell) for column in columns]
     name = "the default group" if group.name == "0" else f"group {group.name}"
     lines = [f"Collectives of this call, in {name}:"]
     for index, cells in zip([-1, *shown], zip(*columns, strict=True), strict=True):
-        calls, sites = zip(*(cell.partition("\n")[::2] for cell in cells), strict=True)
-        for parts, note in ((calls, notes.get(index, "")), (sites, "")):
-            if any(parts):
-                padded = (part.ljust(width) for part, width in zip(parts, widths, strict=True))
-                lines.append("  " + "   ".join([*padded, note]).rstrip())
+        for *parts, note in zip_longest(*cells, [notes.get(index, "")], fillvalue=""):
+            lines.append("  " + "   ".join([*map(str.ljust, parts, widths), note]).rstrip())
     return "\n".join(lines)
 
 
-def _describe(row: Row, rank: int) -> str:
+def _describe(row: Row, rank: int) -> Cell:
     if rank not in row:
-        return "(no longer on record)"
+        return ("(no longer on record)",)
     if not (call := row[rank]):
-        return "-"
+        return ("-",)
     tensors = [f"{dtype}{list(shape)}" for dtype, shape in zip(call.dtypes, call.shapes, strict=False)]
     more = [f"and {len(tensors) - 1} more"] if len(tensors) > 1 else []
-    return " ".join([call.kind, *tensors[:1], *more]) + (f"\n  at {call.site}" if call.site else "")
+    site = (f"  {'from' if depth else 'in'} {line}" for depth, line in enumerate(call.site[:CALLERS]))
+    return " ".join([call.kind, *tensors[:1], *more]), *site

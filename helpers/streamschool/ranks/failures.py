@@ -72,7 +72,7 @@ def explain(call: Call, processes: list[RankProcess], sources: Mapping[str, list
             if stack := format_stack(dump, sources):
                 details.append(f"It was at:\n{stack}")
         case "diverged":
-            headline = f"{call.name} returned, but its collectives did not match"
+            headline = f"{call.name} returned, but the ranks are out of step"
         case _:
             what = (
                 "was interrupted" if failure.kind == "interrupted" else f"timed out after {call.timeout:g} s"
@@ -80,7 +80,7 @@ def explain(call: Call, processes: list[RankProcess], sources: Mapping[str, list
             headline = f"{call.name} {what}"
             details += _whereabouts(call, processes, sources)
     if divergence:
-        headline += f" (first mismatch: {divergence.headline})"
+        headline += f". Mismatch: {divergence.headline}"
         details.insert(0, divergence.table)
         rank = divergence.rank if divergence.rank is not None else rank
 
@@ -99,8 +99,8 @@ def _describe_exit(code: int | None) -> str:
     if code >= 0:
         return f"exited with code {code}"
     name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-    hint = ", which the system sends when memory runs out" if -code == signal.SIGKILL else ""
-    return f"was killed by {name} ({signal.strsignal(-code)}){hint}"
+    hint = ", often a sign that memory ran out" if -code == signal.SIGKILL else ""
+    return f"was killed by {name}{hint}"
 
 
 def _ask_for_logs(processes: list[RankProcess]) -> dict[int, Log]:

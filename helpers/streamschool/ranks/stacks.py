@@ -12,7 +12,7 @@ from streamschool.ranks.cells import shorten_paths
 STACK_SIGNAL = signal.SIGUSR2
 
 _OURS = str(Path(__file__).parent)
-_LIBRARIES = (str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"), "<frozen")
+_LIBRARIES = (str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"), "<frozen", "<string>")
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
