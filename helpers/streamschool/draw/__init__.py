@@ -3,6 +3,7 @@
 from streamschool.draw.charts import bars, lines
 from streamschool.draw.memory_plot import memory
 from streamschool.draw.picture import Picture
+from streamschool.draw.ranks import arrivals, pairing
 from streamschool.draw.stepper import step_through
 from streamschool.draw.tables import Table, table
 from streamschool.draw.timelines import timeline
@@ -12,11 +13,13 @@ __all__ = [
     "Explorer",
     "Picture",
     "Table",
+    "arrivals",
     "bars",
     "explore",
     "lines",
     "live",
     "memory",
+    "pairing",
     "step_through",
     "table",
     "timeline",
