@@ -38,8 +38,8 @@ def interrupt(kernel: int) -> None:
 def fail(rank: int, world_size: int, fault: Callable[[], object]) -> None:
     x = torch.ones(4, device=rank_device())
     if rank == 1:
+        publish(time.monotonic() + 0.2)
         time.sleep(0.2)
-        publish(time.monotonic())
         fault()
     dist.all_reduce(x)
 
