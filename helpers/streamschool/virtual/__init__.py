@@ -1,0 +1,16 @@
+"""Virtual GPUs: unchanged CUDA stream code on real values and a simulated clock."""
+
+from streamschool.virtual.errors import DeadlockError, NotModelledError
+from streamschool.virtual.event_queues import QueuePerStream, SingleQueue
+from streamschool.virtual.machine import is_active
+from streamschool.virtual.session import recording, virtual_gpus
+
+__all__ = [
+    "DeadlockError",
+    "NotModelledError",
+    "QueuePerStream",
+    "SingleQueue",
+    "is_active",
+    "recording",
+    "virtual_gpus",
+]

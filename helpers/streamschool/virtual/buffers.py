@@ -1,0 +1,165 @@
+"""Where a tensor's bytes are.
+
+To torch's C++ a virtual tensor is a CPU tensor on the device `cpu:(64 + k)`. Its storage carries a `Buffer`,
+which owns a block of the caching allocator. Kernels never get that tensor. They get a `raw` alias of the
+block, which does not keep it allocated, so a block that is reused too early really is overwritten.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from streamschool.internals.indexed_cpu import with_flags_of
+from streamschool.internals.modes import plain_torch
+from streamschool.trace.model import Access
+from streamschool.trace.operators import access
+from streamschool.virtual.blocks import Block
+
+if TYPE_CHECKING:
+    from streamschool.virtual.memory import DeviceMemory
+
+MAX_DEVICES = 16
+FIRST_INDEX = 64
+HIDDEN_DEVICES = [torch.device("cpu", FIRST_INDEX + index) for index in range(MAX_DEVICES)]
+CUDA_DEVICES = [torch.device("cuda", index) for index in range(MAX_DEVICES)]
+
+Layout = tuple[torch.dtype, Sequence[int], Sequence[int]]  # with shape and strides
+
+_KEPT_ALIASES = 2048
+
+
+class SegmentBytes:
+    """The host memory behind one segment. It starts as zeros, and takes up no room until it is written."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.array = np.zeros(nbytes, np.uint8)
+        self.pointer = self.array.ctypes.data
+        self.aliases: dict[tuple[Any, ...], torch.Tensor] = {}
+
+
+class Buffer:
+    """One storage's memory on a virtual GPU. It is freed with the storage."""
+
+    __slots__ = ("__weakref__", "block", "bytes", "device", "memory", "nbytes", "offset")
+
+    def __init__(self, memory: "DeviceMemory", device: int) -> None:
+        self.memory = memory
+        self.device = device
+        self.block: Block | None = None
+        self.bytes: SegmentBytes | None = None
+        self.nbytes = self.offset = 0
+
+    def __del__(self) -> None:
+        self.memory.release(self)
+
+    @property
+    def address(self) -> int:
+        return self.block.address if self.block else 0
+
+    def alias(self, layout: Layout, offset: int = 0) -> torch.Tensor:
+        """A plain CPU tensor over these bytes. It is shared, so its shape must not be changed."""
+        key = (layout, offset, self.offset, self.nbytes)
+        alias = self.bytes.aliases.get(key) if self.bytes else None
+        if alias is not None:
+            return alias
+        dtype, shape, strides = layout
+        with plain_torch():
+            if 0 in shape:
+                return torch.empty_strided(shape, strides, dtype=dtype)
+            needed = offset * dtype.itemsize + span(layout)
+            if self.bytes is None or needed > self.nbytes:
+                raise RuntimeError(
+                    f"a tensor of shape {list(shape)} needs {needed} bytes, but its storage has {self.nbytes}"
+                )
+            count = self.nbytes // dtype.itemsize
+            flat = torch.frombuffer(self.bytes.array, dtype=dtype, count=count, offset=self.offset)
+            if len(self.bytes.aliases) >= _KEPT_ALIASES:
+                self.bytes.aliases.clear()
+            alias = self.bytes.aliases[key] = flat.as_strided(shape, strides, offset)
+        return alias
+
+
+@dataclass(slots=True)
+class HostBuffer:
+    """CPU memory that is pinned, or that a stream has touched. No other ever has its `address`."""
+
+    address: int
+    pinned: bool = False
+
+
+_host_addresses = itertools.count(1 << 60, 1 << 40)
+
+
+def span(layout: Layout) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    dtype, shape, strides = layout
+    if 0 in shape:
+        return 0
+    return (
+        1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    ) * dtype.itemsize
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    return tensor.dtype, tensor.shape, tensor.stride()
+
+
+def tag_of(tensor: torch.Tensor) -> Buffer | HostBuffer | None:
+    try:
+        return tensor.untyped_storage().__dict__.get("buffer")
+    except NotImplementedError:  # a sparse tensor, or one that torch.func has wrapped
+        return None
+
+
+def buffer_of(tensor: torch.Tensor) -> Buffer | None:
+    tag = tag_of(tensor)
+    return tag if isinstance(tag, Buffer) else None
+
+
+def device_of(tensor: torch.Tensor) -> int | None:
+    """The index of the tensor's virtual GPU, if it is on one."""
+    buffer = buffer_of(tensor)
+    return buffer.device if buffer else None
+
+
+def host_buffer(tensor: torch.Tensor) -> HostBuffer:
+    tags = tensor.untyped_storage().__dict__
+    return tags.get("buffer") or tags.setdefault("buffer", HostBuffer(next(_host_addresses)))
+
+
+def pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """Mark a CPU tensor's storage as pinned."""
+    host_buffer(tensor).pinned = True
+    return tensor
+
+
+def is_pinned(tensor: torch.Tensor) -> bool:
+    tag = tag_of(tensor)
+    return isinstance(tag, HostBuffer) and tag.pinned
+
+
+def raw(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain CPU tensor over the same bytes, for a kernel that runs later."""
+    buffer = buffer_of(tensor)
+    if buffer is None:
+        with plain_torch():
+            return tensor.detach()
+    alias = buffer.alias(layout_of(tensor), int(tensor.storage_offset()))
+    if tensor.is_conj() or tensor.is_neg():
+        with plain_torch():
+            return with_flags_of(tensor, alias)
+    return alias
+
+
+def address_of(tensor: torch.Tensor) -> int:
+    base = buffer_of(tensor) or host_buffer(tensor)
+    return base.address + int(tensor.storage_offset()) * tensor.element_size()
+
+
+def access_of(tensor: torch.Tensor, writes: bool) -> Access:
+    device = device_of(tensor)
+    return access(tensor, "cpu" if device is None else f"cuda:{device}", address_of(tensor), writes)

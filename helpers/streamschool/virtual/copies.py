@@ -1,0 +1,64 @@
+"""Copies between the host and virtual GPUs, and the host's own use of memory that streams can touch."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from streamschool.trace.operators import Touch
+from streamschool.virtual import costs
+from streamschool.virtual.buffers import HostBuffer, device_of, is_pinned, raw, tag_of
+from streamschool.virtual.machine import Machine
+
+
+def copy(machine: Machine, target: torch.Tensor, source: torch.Tensor, non_blocking: bool, name: str) -> None:
+    """`target.copy_(source)`, where at least one is virtual. Call it inside `plain_torch`."""
+    into, out_of = device_of(target), device_of(source)
+    written, read = raw(target), raw(source)
+    if read.shape != written.shape:
+        read = read.expand(written.shape)
+    if any(stride == 0 and size > 1 for size, stride in zip(written.shape, written.stride(), strict=True)):
+        raise RuntimeError(
+            "unsupported operation: more than one element of the written-to tensor refers to a single memory location"
+        )
+    if not written.numel():
+        return
+    stream = machine.current_stream(into if out_of is None else out_of)
+    duration = costs.kernel(2 * written.nbytes) if into == out_of else costs.transfer(written.nbytes)
+
+    def launch(read: torch.Tensor, touched: Sequence[Touch] = ((source, False), (target, True))) -> None:
+        machine.launch(stream, name, "copy", duration, partial(written.copy_, read), touched)
+
+    if into == out_of:
+        launch(read)
+    elif into is not None and out_of is not None:
+        other = machine.current_stream(into)
+        machine.order(other, stream, "copy")
+        launch(read)
+        machine.order(stream, other, "copy")
+    elif non_blocking and (_is_direct(source, target) if out_of is None else _is_direct(target, source)):
+        launch(read)
+    elif non_blocking and out_of is None:  # the driver stages it before the call returns
+        touch_on_host(machine, name, [(source, False)])
+        launch(read.clone(), [(target, True)])
+    else:
+        launch(read)
+        machine.synchronize(stream, "blocking copy")
+
+
+def _is_direct(host: torch.Tensor, device: torch.Tensor) -> bool:
+    """Whether a copy needs no temporary in pageable memory."""
+    alike = host.stride() == device.stride() and host.dtype == device.dtype
+    dense = host.is_contiguous() or (alike and torch.empty_like(host).stride() == host.stride())
+    return is_pinned(host) and dense and host.shape == device.shape
+
+
+def touch_on_host(machine: Machine, name: str, touched: Sequence[Touch]) -> None:
+    """Put a CPU operation on the host's timeline, if a stream can touch any of its tensors."""
+    shared = [
+        (tensor, writes)
+        for tensor, writes in touched
+        if isinstance(tag_of(tensor), HostBuffer) and is_pinned(tensor)
+    ]
+    if shared:
+        machine.launch(machine.host, name, "compute", costs.CALL, None, shared)

@@ -1,0 +1,247 @@
+"""The dispatch mode: decide what each operator means on virtual GPUs."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from streamschool.internals.modes import DispatchMode, has_own_dispatch, no_function_modes, plain_torch
+from streamschool.internals.operators import OpOverload
+from streamschool.virtual import costs
+from streamschool.virtual.buffers import FIRST_INDEX, Buffer, buffer_of, device_of, layout_of, pinned, raw
+from streamschool.virtual.copies import copy, touch_on_host
+from streamschool.virtual.errors import NotModelledError
+from streamschool.virtual.generators import check_generator, generator_in
+from streamschool.virtual.kernels import TAKES_CPU_TENSORS, Kernel, kernel_of, launch, reshape
+from streamschool.virtual.machine import Machine, current_machine, is_active
+from streamschool.virtual.rehearsal import replace
+
+Arguments = Sequence[Any]
+Keywords = dict[str, Any]
+Handler = Callable[[Machine, Kernel, Arguments, Keywords], Any]
+
+HOST = -1
+_CPU = torch.device("cpu")
+_MASKS = (torch.bool, torch.uint8)
+_ONLY_HOST = frozenset({HOST})
+
+
+class OperatorMode(DispatchMode):
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Arguments = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if types and any(map(has_own_dispatch, types)):
+            return NotImplemented  # a subclass, which comes back with its inner tensors
+        with no_function_modes():
+            kernel = kernel_of(func)
+            handler = _HANDLERS.get(kernel.operator.name)
+            if not is_active() or not (handler or kernel.operator.touches_memory):
+                return func(*args, **kwargs)
+            machine = current_machine()
+            places = _places(args, kwargs)
+            if places <= _ONLY_HOST:
+                return _on_host(machine, kernel, args, kwargs)
+            if "c10d" in func.namespace and machine.on_collective:
+                with plain_torch():
+                    return machine.on_collective(func, args)
+            if kernel.is_custom:
+                raise NotModelledError(f"custom kernels ({func})")
+            if min(places - _ONLY_HOST) < FIRST_INDEX:
+                raise NotModelledError(f"real GPU tensors (one reached {func}): make them inside the block")
+            with machine.lock, plain_torch():
+                if handler is None and len(places) == 1:
+                    return launch(
+                        machine, kernel, args, kwargs, places.pop() - FIRST_INDEX, kernel.needs_values
+                    )
+                return (handler or _launch)(machine, kernel, args, kwargs)
+
+
+def _places(args: Arguments, kwargs: Keywords) -> set[int]:
+    """The device indices, as C++ has them, of a call's tensors and of its `device` argument."""
+    places = set()
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(value, torch.Tensor):
+            index = value.get_device()
+            places.add(index if index >= FIRST_INDEX or value.is_cuda else HOST)
+        elif type(value) is list:
+            places |= _places(value, {})
+        elif type(value) is torch.device:
+            index = value.index or 0
+            places.add(index if index >= FIRST_INDEX or value.type == "cuda" else HOST)
+    return places
+
+
+def _on_host(machine: Machine, kernel: Kernel, args: Arguments, kwargs: Keywords) -> Any:
+    if kernel.is_random:
+        check_generator(generator_in(args, kwargs), "cpu")
+    result = kernel.func(*args, **kwargs)
+    touch_on_host(machine, kernel.operator.name, kernel.operator.touched(args, kwargs, result))
+    return result
+
+
+def _target(tensor: Any, kwargs: Keywords) -> int | None:
+    """The virtual GPU of a result: that of the `device` argument, else that of `tensor`."""
+    device = kwargs.get("device")
+    if device is None:
+        return device_of(tensor)
+    return device.index - FIRST_INDEX if (device.index or 0) >= FIRST_INDEX else None
+
+
+def _launch(machine: Machine, kernel: Kernel, args: Arguments, kwargs: Keywords, waits: bool = False) -> Any:
+    """Check the devices, and launch. A CPU tensor may join in only as a scalar that is read."""
+    name, touched = kernel.operator.name, kernel.operator.touched(args, kwargs)
+    places = {
+        device_of(tensor)
+        for tensor, writes in touched
+        if buffer_of(tensor) or writes or (tensor.dim() and name not in TAKES_CPU_TENSORS)
+    }
+    if kwargs.get("device") is not None or not places:
+        places.add(_target(args[0] if args else None, kwargs))
+    if len(places) > 1 and name.startswith("_foreach_"):
+        return _one_by_one(machine, kernel, args, kwargs)
+    if len(places) > 1:
+        names = sorted(("cpu" if place is None else f"cuda:{place}" for place in places), reverse=True)
+        raise RuntimeError(
+            "Expected all tensors to be on the same device, but found at least two devices, "
+            f"{names[0]} and {names[1]}! (in {name})"
+        )
+    device = places.pop()
+    if device is None:  # such as zeros_like(virtual, device="cpu")
+        return _on_stand_ins(kernel, args, kwargs)
+    return launch(machine, kernel, args, kwargs, device, waits or (kernel.needs_values and name != "index"))
+
+
+def _one_by_one(machine: Machine, kernel: Kernel, args: Arguments, kwargs: Keywords) -> Any:
+    """torch's slow path for a list operator whose tensors are on several devices."""
+    results = []
+    for at in range(len(args[0])):
+        one = [value[at : at + 1] if isinstance(value, list) else value for value in args]
+        if _places(one, {}) <= _ONLY_HOST:
+            results.append(_on_host(machine, kernel, one, kwargs))
+        elif kernel.operator.name == "_foreach_copy_":
+            copy(machine, one[0][0], one[1][0], len(one) > 2 and one[2], "copy_")
+        elif len(args[0]) > 1:
+            results.append(_launch(machine, kernel, one, kwargs))
+        else:
+            raise RuntimeError(f"Expected all tensors to be on the same device (in {kernel.operator.name})")
+    return [result[0] for result in results] if kernel.operator.results else None
+
+
+def _on_stand_ins(kernel: Kernel, args: Arguments, kwargs: Keywords) -> torch.Tensor:
+    """Run a factory on the CPU. It takes only a shape and a dtype from its tensor."""
+    if args and isinstance(args[0], torch.Tensor):
+        args = (torch.empty_strided(args[0].shape, args[0].stride(), dtype=args[0].dtype), *args[1:])
+    device = kwargs.get("device") or _CPU
+    return kernel.func(*args, **kwargs | {"device": _CPU if device.type == "cpu" else device})
+
+
+def _factory(machine: Machine, kernel: Kernel, args: Arguments, kwargs: Keywords) -> Any:
+    """`empty` and its kin, which launch nothing."""
+    if "out" in kwargs:
+        return _resize(machine, kernel, (kwargs["out"], args[0]), {})
+    device, like = _target(args[0], kwargs), _on_stand_ins(kernel, args, kwargs)
+    if device is None:
+        return like
+    if like.layout != torch.strided:
+        raise NotModelledError("sparse tensors")
+    machine.spend(costs.CALL)
+    return machine.memory.empty(device, layout_of(like))
+
+
+def _to_copy(machine: Machine, kernel: Kernel, args: Arguments, kwargs: Keywords) -> torch.Tensor:
+    source, device, non_blocking = args[0], _target(args[0], kwargs), kwargs.get("non_blocking", False)
+    if source.layout != torch.strided or source.is_quantized or source.is_nested:
+        raise NotModelledError("sparse, quantized or nested tensors")
+    if source.is_meta:
+        raise NotImplementedError("Cannot copy out of meta tensor; no data!")
+    options = {"dtype": kwargs.get("dtype"), "memory_format": kwargs.get("memory_format")}
+    target = torch.empty_like(raw(source), device=kwargs.get("device") if device is None else _CPU, **options)
+    if target.is_meta:
+        return target
+    if device is not None:
+        target = machine.memory.empty(device, layout_of(target))
+    elif non_blocking:
+        pinned(target.zero_())
+    copy(machine, target, source, non_blocking, kernel.operator.name)
+    return target
+
+
+def _copy(machine: Machine, kernel: Kernel, args: Arguments, kwargs: Keywords) -> torch.Tensor:
+    if not args[0].is_meta:
+        copy(machine, args[0], args[1], args[2] if len(args) > 2 else False, kernel.operator.name)
+    return args[0]
+
+
+def _index(machine: Machine, kernel: Kernel, args: Arguments, kwargs: Keywords) -> Any:
+    """`x[indices]`, read or written. Indices on the CPU are copied over, and a mask makes the host wait."""
+    tensor, indices, *rest = args
+    device = device_of(tensor)
+
+    def moved(index: torch.Tensor | None) -> torch.Tensor | None:
+        if index is None or device_of(index) == device:
+            return index
+        if buffer_of(index) or device is None:
+            where = "cpu" if device is None else f"cuda:{device}"
+            raise RuntimeError(
+                f"indices should be either on cpu or on the same device as the indexed tensor ({where})"
+            )
+        target = machine.memory.empty(device, layout_of(torch.empty_like(index)))
+        copy(machine, target, index, False, "_to_copy")
+        return target
+
+    args = (tensor, replace(indices, moved), *rest)
+    masks = sum(index is not None and index.dtype in _MASKS for index in indices)
+    if not rest or not masks:
+        return _launch(machine, kernel, args, kwargs, waits=bool(masks))
+    return _put_by_mask(machine, kernel, args, kwargs)
+
+
+def _put_by_mask(machine: Machine, kernel: Kernel, args: Arguments, kwargs: Keywords) -> Any:
+    tensor, indices, values, *rest = args
+    is_fill = values.numel() == 1 and not buffer_of(values) and not any(rest[:1])
+    if is_fill and sum(index is not None for index in indices) == 1:  # which CUDA does with masked_fill_
+        return _launch(machine, kernel, args, kwargs)
+    nonzero = kernel_of(torch.ops.aten.nonzero.default)
+    expanded: list[torch.Tensor | None] = []
+    for index in indices:
+        is_mask = index is not None and index.dtype in _MASKS
+        expanded += _launch(machine, nonzero, (index,), {}).unbind(1) if is_mask else [index]
+    return _launch(machine, kernel, (tensor, expanded, values, *rest), kwargs)
+
+
+def _resize(machine: Machine, kernel: Kernel, args: Arguments, kwargs: Keywords) -> torch.Tensor:
+    tensor, shape = args[0], args[1].shape if isinstance(args[1], torch.Tensor) else args[1]
+    if tuple(shape) != tensor.shape or kwargs:
+        like = torch.empty(shape, dtype=tensor.dtype, memory_format=kwargs.get("memory_format"))
+        reshape(machine, tensor, layout_of(like))
+    return tensor
+
+
+def _set(machine: Machine, kernel: Kernel, args: Arguments, kwargs: Keywords) -> torch.Tensor:
+    tensor, device = args[0], device_of(args[0])
+    if len(args) == 1 and device is not None:
+        return tensor.set_(machine.memory.empty(device, (tensor.dtype, (0,), (1,))))
+    buffer = None if isinstance(args[1], torch.Tensor) else args[1].__dict__.get("buffer")
+    if len(args) == 2 and isinstance(buffer, Buffer):
+        return tensor.set_(args[1], 0, (buffer.nbytes // tensor.element_size(),), (1,))
+    return kernel.func(*args, **kwargs)
+
+
+def _refuse(what: str, *call: Any) -> None:
+    raise NotModelledError(what)
+
+
+_HANDLERS: dict[str, Handler] = {
+    **dict.fromkeys(
+        ["empty", "empty_strided", "empty_permuted", "empty_like", "new_empty", "new_empty_strided"], _factory
+    ),
+    **dict.fromkeys(["index", "index_put", "index_put_", "_index_put_impl_"], _index),
+    "_to_copy": _to_copy,
+    "copy_": _copy,
+    "resize_": _resize,
+    "resize_as_": _resize,
+    "set_": _set,
+    "_lazy_clone": partial(_refuse, "copy-on-write tensors"),
+}

@@ -1,0 +1,98 @@
+"""Enter and leave virtual GPUs."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from random import Random
+
+from streamschool.internals.cuda_bindings import device_count_patch, no_script_fusion
+from streamschool.trace.log import Log
+from streamschool.virtual import distributed, futures
+from streamschool.virtual.backward import backward_patches
+from streamschool.virtual.buffers import MAX_DEVICES
+from streamschool.virtual.event_queues import Policy, QueuePerStream
+from streamschool.virtual.host import host_patches, intercepting, pristine_imports
+from streamschool.virtual.machine import Machine, activated, current_machine, is_active
+from streamschool.virtual.patches import patched
+from streamschool.virtual.refusals import refusal_patches
+from streamschool.virtual.runtime import cuda_patches
+from streamschool.virtual.storages import storage_patches
+from streamschool.virtual.tracer import Tracer
+
+CAPACITY = 8 << 30
+
+
+@contextmanager
+def virtual_gpus(
+    n: int = 1, *, seed: int | None = None, capacity: int | None = None, policy: Policy | None = None
+) -> Iterator[None]:
+    """Run the block's `torch.cuda` code on `n` simulated GPUs, with real values and a virtual clock.
+
+    `seed` picks another legal schedule. Each GPU has `capacity` bytes (8 GiB), and its allocator polls events
+    by `policy` (today's). A nested block shares the outer one's GPUs. Tensors that outlive the outermost
+    block become CPU tensors.
+    """
+    if type(n) is not int or not 1 <= n <= MAX_DEVICES:
+        raise ValueError(f"the number of virtual GPUs must be an integer from 1 to {MAX_DEVICES}, not {n!r}")
+    if capacity is not None and capacity <= 0:
+        raise ValueError(f"capacity must be a positive number of bytes, not {capacity!r}")
+    if policy is not None and not callable(policy):
+        raise TypeError(f"policy must be a class such as SingleQueue or QueuePerStream, not {policy!r}")
+    if is_active() and (capacity or policy):
+        raise ValueError("capacity and policy can be chosen only by the outermost virtual_gpus block")
+    with ExitStack() as stack:
+        if not is_active():
+            stack.enter_context(_running(Machine(n, capacity or CAPACITY, policy or QueuePerStream)))
+        machine = current_machine()
+        count = max(n, machine.context.device + 1)
+        stack.enter_context(patched([(machine, "count", count), device_count_patch(count)]))
+        if seed is not None:
+            stack.enter_context(patched([(machine.schedule, "random", Random(seed))]))
+        yield
+
+
+@contextmanager
+def _running(machine: Machine) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.callback(machine.memory.bring_home)
+        stack.enter_context(activated(machine))
+        for patches in (cuda_patches, storage_patches, backward_patches, host_patches):
+            stack.enter_context(patched(patches(machine)))
+        stack.enter_context(patched(refusal_patches()))
+        stack.enter_context(pristine_imports())
+        stack.enter_context(no_script_fusion())
+        stack.enter_context(intercepting())
+        stack.enter_context(futures.installed())
+        stack.enter_context(distributed.installed(machine))
+        stack.enter_context(_settling(machine))
+        yield
+
+
+@contextmanager
+def _settling(machine: Machine) -> Iterator[None]:
+    """Let the block's work end. After an exception, other processes are not waited for."""
+    try:
+        yield
+    except BaseException:
+        machine.settle(peers=False)
+        raise
+    machine.settle(peers=True)
+    if not machine.fault_reported:
+        machine.raise_fault()
+
+
+@contextmanager
+def recording(log: Log) -> Iterator[None]:
+    """Write the block's steps into `log`. Earlier work ends first, and the block's own work ends with it."""
+    machine = current_machine()
+    if machine.tracer:
+        raise RuntimeError("record and check cannot be nested: these virtual GPUs are already being recorded")
+    machine.settle(peers=False)
+    tracer = Tracer(log, machine.host)
+    for allocator in machine.memory.allocators:
+        if allocator.reserved:
+            tracer.sample(allocator, machine.host)
+    with (
+        patched([(machine, "tracer", tracer), (machine.schedule, "on_end", tracer.on_end)]),
+        _settling(machine),
+    ):
+        yield

@@ -1,0 +1,82 @@
+"""Write a machine's tasks and memory into a trace."""
+
+from typing import Any
+
+from streamschool.trace.log import HOST, Log
+from streamschool.trace.model import Alloc, Lane, Memory, Op, Source, Step, Wait
+from streamschool.virtual.allocator import CachingAllocator
+from streamschool.virtual.blocks import Block
+from streamschool.virtual.schedule import Task, Timeline
+
+
+class Tracer:
+    def __init__(self, log: Log, host: Timeline) -> None:
+        self.log = log
+        self.origin = host.time
+        self._lanes = {host: HOST}
+        self._steps: set[Step] = set()
+        self._blocks: dict[Block, Alloc] = {}
+        self._ahead: set[Lane] = set()
+
+    def lane(self, timeline: Timeline) -> Lane:
+        if timeline not in self._lanes:
+            device = "cpu" if timeline.device is None else f"cuda:{timeline.device}"
+            self._lanes[timeline] = (
+                self.log.default_lane(device)
+                if timeline.device is not None and timeline.id == 0
+                else self.log.lane(timeline, device, timeline.name, lambda value: _wraps(value, timeline))
+            )
+        return self._lanes[timeline]
+
+    def add(self, step_type: type[Step], task: Task, host: Timeline, /, **fields: Any) -> None:
+        lane, issued = self.lane(task.timeline), task.issued - self.origin
+        task.step = step_type(lane=lane, host=self.lane(host), source=task.source, issued=issued, **fields)
+        self._steps.add(self.log.add(task.step))
+        if step_type in (Op, Wait):
+            self._ahead.add(lane)
+
+    def knows(self, mark: Task) -> bool:
+        """False for a mark from before the recording, which counts as reached."""
+        return mark.step in self._steps
+
+    def is_ahead(self, stream: Timeline) -> bool:
+        """Whether the recording has queued anything on `stream`."""
+        return self._lanes.get(stream) in self._ahead
+
+    def on_end(self, task: Task) -> None:
+        if task.step and task.start is not None and task.end is not None and self.knows(task):
+            task.step.start, task.step.end = task.start - self.origin, task.end - self.origin
+
+    def add_block_step(
+        self, step_type: type[Step], block: Block, stream: Timeline, host: Timeline, source: Source | None
+    ) -> None:
+        """An `Alloc`, `RecordStream` or `Free`. An older block gets an `Alloc` that is not among the steps."""
+        now = host.time - self.origin
+        common: dict[str, Any] = {"host": self.lane(host), "issued": now, "start": now, "end": now}
+        if block not in self._blocks:
+            assert isinstance(block.stream, Timeline)
+            owner = self.lane(block.stream)
+            self._blocks[block] = Alloc(
+                lane=owner,
+                source=source if step_type is Alloc else None,
+                device=owner.device,
+                address=block.address,
+                nbytes=block.size,
+                **common,
+            )
+        if step_type is Alloc:
+            self.log.add(self._blocks[block])
+        else:
+            common["block"] = self._blocks[block]
+            self.log.add(step_type(lane=self.lane(stream), source=source, **common))
+
+    def sample(self, allocator: CachingAllocator, host: Timeline) -> None:
+        counts = allocator.allocated, allocator.pending, allocator.reserved
+        self.log.trace.memory.append(Memory(host.time - self.origin, f"cuda:{allocator.device}", *counts))
+
+
+def _wraps(value: object, timeline: Timeline) -> bool:
+    """Whether `value` is the user's `Stream` object for `timeline`."""
+    return (
+        type(value).__module__ == "streamschool.virtual.streams" and vars(value).get("timeline") is timeline
+    )
