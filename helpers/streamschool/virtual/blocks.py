@@ -44,6 +44,7 @@ class Block:
     before: "Block | None" = field(default=None, repr=False)
     after: "Block | None" = field(default=None, repr=False)
     tag: Any = None  # for the allocator's owner
+    freed_at: Any = None  # the user's line, if the allocator hears of the free only later
 
     @property
     def stream(self) -> Hashable:

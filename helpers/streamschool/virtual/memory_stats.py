@@ -1,6 +1,6 @@
 """The counters behind `torch.cuda.memory_stats`."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 POOLS = ("all", "small_pool", "large_pool")
 NAMES = (
@@ -24,6 +24,9 @@ class Stat:
             self.allocated += amount
             if self.current > self.peak:
                 self.peak = self.current
+
+    def as_dict(self) -> dict[str, int]:
+        return {"current": self.current, "peak": self.peak, "allocated": self.allocated, "freed": self.freed}
 
 
 class Stats:
@@ -56,7 +59,9 @@ class Stats:
     def nested(self) -> dict:
         """As `torch.cuda.memory_stats_as_nested_dict`."""
         stats = {
-            name: {pool: asdict(stat) for pool, stat in by_pool.items()}
+            name: {pool: stat.as_dict() for pool, stat in by_pool.items()}
             for name, by_pool in self.stats.items()
         }
-        return stats | self.counts
+        # Blocks are oversize only under max_split_size_mb, which is not modelled.
+        unused = {"oversize_allocations": Stat().as_dict(), "oversize_segments": Stat().as_dict()}
+        return stats | self.counts | unused | {"max_split_size": -1}

@@ -1,0 +1,193 @@
+"""Finds pending memory, freed but not yet reusable, in a file from `torch.cuda.memory._dump_snapshot`."""
+
+import os
+import pickle
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import Any, NamedTuple, NoReturn
+
+from streamschool.trace.model import Memory
+from streamschool.trace.source import source_at
+
+LARGEST_FILE = 4 << 30
+UNKNOWN = "(not recorded)"
+_RECORD = "Call torch.cuda.memory._record_memory_history() before the code of interest"
+# How one byte of an action changes the allocated, pending and reserved bytes.
+_EFFECTS = {
+    "alloc": (1, 0, 0),
+    "free_requested": (-1, 1, 0),
+    "free_completed": (0, -1, 0),
+    "segment_alloc": (0, 0, 1),
+    "segment_map": (0, 0, 1),
+    "segment_free": (0, 0, -1),
+    "segment_unmap": (0, 0, -1),
+}
+
+
+class SnapshotError(ValueError):
+    """The file can't tell where pending memory came from. The message says why."""
+
+
+class Holder(NamedTuple):
+    """Blocks of one stream that were allocated on one line and freed on another, at their own peak."""
+
+    device: str
+    stream: int  # the owner's `cuda_stream`; torch does not log the streams that a block waits for
+    allocated_at: str
+    freed_at: str
+    blocks: int
+    nbytes: int
+
+
+@dataclass
+class Snapshot:
+    """Sizes are those that tensors asked for, before rounding. It draws itself in a notebook."""
+
+    label: str
+    memory: list[Memory]
+    holders: list[Holder]  # largest first
+
+    @property
+    def peak_pending(self) -> int:
+        return max(sample.pending for sample in self.memory)
+
+    def _ipython_display_(self) -> None:
+        from IPython.display import display
+
+        from streamschool.draw.pending import snapshot_report
+
+        display(*snapshot_report(self))
+
+
+def read_snapshot(path: str | os.PathLike[str], label: str | None = None) -> Snapshot:
+    """Reads the file without running code from it. `label` says where it came from, for the plot."""
+    path = Path(path)
+    content = _load(path)
+    try:
+        histories = [
+            _History(index, entries, content["segments"])
+            for index, entries in enumerate(content.get("device_traces", ()))
+            if any(entry["action"] in _EFFECTS for entry in entries)
+        ]
+    except SnapshotError as error:
+        raise SnapshotError(f"{path} {error}") from None
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
+        raise SnapshotError(f"{path} is not laid out like a memory snapshot: {error!r}") from None
+    if not histories:
+        raise SnapshotError(f"{path} has no history. {_RECORD}, and dump before you stop recording.")
+    origin = "simulated on virtual GPUs, read from" if content.get("simulated") else "recorded in"
+    holders = [holder for history in histories for holder in history.holders.values()]
+    return Snapshot(
+        label or f"{origin} {path.name}",
+        [sample for history in histories for sample in history.memory],
+        sorted(holders, key=lambda holder: -holder.nbytes),
+    )
+
+
+class _DataOnly(pickle.Unpickler):
+    """A pickle can run code only through a name that it looks up, and a snapshot needs none."""
+
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise SnapshotError(f"asks for {f'{module}.{name}'[:80]!r}, which was not loaded")
+
+
+def _load(path: Path) -> dict[str, Any]:
+    unrelated = f"{path} is not a memory snapshot: it"
+    if (size := path.stat().st_size) > LARGEST_FILE:
+        raise SnapshotError(
+            f"{path} is larger than {LARGEST_FILE >> 30} GiB. Record with a lower max_entries."
+        )
+    with path.open("rb") as file:
+        if not file.peek(1).startswith(pickle.PROTO):
+            raise SnapshotError(
+                f"{unrelated} {'is not a pickle (unpack it if it is an archive)' if size else 'is empty'}."
+            )
+        try:
+            content = _DataOnly(file).load()
+        except SnapshotError as error:
+            raise SnapshotError(f"{unrelated} {error}. A snapshot holds only plain data.") from None
+        except Exception as error:  # damaged pickles raise nearly anything
+            cut_short = isinstance(error, EOFError) or "truncated" in str(error)
+            cause = (
+                f"is truncated: it ends early, after {size:,} bytes" if cut_short else f"is damaged: {error}"
+            )
+            raise SnapshotError(f"{path} {cause}.") from None
+    if not isinstance(content, dict) or "segments" not in content:
+        raise SnapshotError(f"{unrelated} holds a {type(content).__name__} without 'segments'.")
+    return content
+
+
+def _place(frames: list[dict[str, Any]]) -> str:
+    """The innermost Python line outside torch, or failing that inside it."""
+    inside_torch = []
+    for frame in frames:
+        file = frame["filename"]
+        if file.endswith(".py") or file.startswith(("<", "Cell In[")):
+            source = source_at(file, frame["line"])
+            place = f"{PureWindowsPath(source.file).name}:{source.line}"  # it takes either kind of slash
+            place += f" in {frame['name']}" if frame["name"] else ""
+            if "-packages/torch/" not in file.replace("\\", "/"):
+                return place
+            inside_torch.append(place)
+    return inside_torch[0] if inside_torch else UNKNOWN
+
+
+class _History:
+    """One device's entries, replayed. They may begin mid-run, so totals are counted back from the end."""
+
+    def __init__(self, index: int, entries: list[dict[str, Any]], segments: list[dict[str, Any]]) -> None:
+        self.device = f"cuda:{index}"
+        self.holders: dict[tuple[int, str, str], Holder] = {}
+        entries = [entry for entry in entries if entry["action"] in _EFFECTS]
+        # A free that the very next entry completes kept nobody waiting.
+        prompt = [
+            (entry["action"], after["action"], entry["addr"])
+            == ("free_requested", "free_completed", after["addr"])
+            for entry, after in zip(entries, [*entries[1:], entries[-1]], strict=True)
+        ]
+        self._blame(entries, prompt)
+        totals = _final_totals([segment for segment in segments if segment["device"] == index])
+        self.memory: list[Memory] = []
+        for entry, skipped in zip(reversed(entries), reversed(prompt), strict=True):
+            if not skipped:
+                self.memory.append(
+                    Memory((entry["time_us"] - entries[0]["time_us"]) / 1e6, self.device, *totals)
+                )
+            size, effects = int(entry["size"]), _EFFECTS[entry["action"]]
+            totals = [total - effect * size for total, effect in zip(totals, effects, strict=True)]
+        self.memory.reverse()
+
+    def _blame(self, entries: list[dict[str, Any]], prompt: list[bool]) -> None:
+        allocated: dict[int, dict[str, Any]] = {}
+        pending: dict[int, tuple[int, str, str]] = {}
+        blocks, nbytes = Counter[tuple[int, str, str]](), Counter[tuple[int, str, str]]()
+        for entry, is_prompt in zip(entries, prompt, strict=True):
+            action, address = entry["action"], entry["addr"]
+            if (action == "alloc" and address in pending) or (
+                action == "free_completed" and address in allocated
+            ):
+                raise SnapshotError(f"lacks some of its frees. {_RECORD}, without skip_actions.")
+            if action == "alloc":
+                allocated[address] = entry
+            elif action == "free_requested":
+                birth = allocated.pop(address, {})
+                if is_prompt:
+                    continue
+                places = _place(birth.get("frames", [])), _place(entry.get("frames", []))
+                key = pending[address] = (int(entry["stream"]), *places)
+                blocks[key] += 1
+                nbytes[key] += entry["size"]
+                if key not in self.holders or nbytes[key] > self.holders[key].nbytes:
+                    self.holders[key] = Holder(self.device, *key, blocks[key], nbytes[key])
+            elif action == "free_completed" and address in pending:
+                key = pending.pop(address)
+                blocks[key] -= 1
+                nbytes[key] -= entry["size"]
+
+
+def _final_totals(segments: list[dict[str, Any]]) -> list[int]:
+    blocks = [block for segment in segments for block in segment["blocks"] if block["state"] != "inactive"]
+    active = sum(block["requested_size"] for block in blocks)
+    allocated = sum(block["requested_size"] for block in blocks if block["state"] == "active_allocated")
+    return [allocated, active - allocated, sum(segment["total_size"] for segment in segments)]
