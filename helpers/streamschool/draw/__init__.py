@@ -1,6 +1,7 @@
 """Timelines, charts, tables and widgets, all on one theme. Each shows itself in a notebook."""
 
 from streamschool.draw.charts import bars, lines
+from streamschool.draw.context_deadlock import context_deadlock
 from streamschool.draw.memory_plot import memory
 from streamschool.draw.picture import Picture
 from streamschool.draw.ranks import arrivals, pairing
@@ -15,6 +16,7 @@ __all__ = [
     "Table",
     "arrivals",
     "bars",
+    "context_deadlock",
     "explore",
     "lines",
     "live",

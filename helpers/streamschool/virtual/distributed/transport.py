@@ -1,0 +1,140 @@
+"""Carry out a plan on CPU tensors, with Gloo moving the bytes between the real processes."""
+
+import functools
+import struct
+import threading
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import DistBackendError
+
+from streamschool.internals.modes import plain_torch
+from streamschool.virtual.distributed.plans import Plan
+from streamschool.virtual.errors import DeadlockError
+
+HEADER = struct.Struct("dq32s")  # when the sender started, the size of its message, what it called
+FIRST_TAG = 1 << 30  # above the tags that programs pick for themselves
+
+REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "SUM": torch.add,
+    "AVG": torch.add,
+    "PRODUCT": torch.mul,
+    "MIN": torch.minimum,
+    "MAX": torch.maximum,
+    "BAND": torch.bitwise_and,
+    "BOR": torch.bitwise_or,
+    "BXOR": torch.bitwise_xor,
+}
+
+
+class Transport:
+    """One group's connection. Each transfer has a thread, so that any number can wait for peers at once."""
+
+    def __init__(self, gloo: Any) -> None:
+        self._gloo, self._rank = gloo, gloo.rank()
+        self._issued: Counter[tuple[int, ...]] = Counter()
+
+    def next_tag(self, plan: Plan) -> int:
+        """Calls are paired in the order of issue, whatever order their streams start them in."""
+        route: tuple[int, ...] = ()
+        if plan.is_point_to_point:
+            route = (self._rank, *plan.peers) if plan.sends else (*plan.peers, self._rank)
+        self._issued[route] += 1
+        direction = 0 if not route else 1 if route[0] < route[1] else 2
+        return FIRST_TAG + 3 * self._issued[route] + direction
+
+    def start(self, plan: Plan, tag: int, now: float) -> Callable[[], float]:
+        """Read the inputs and post them.
+
+        The function returned waits for the peers, writes the outputs and says when the last peer started.
+        """
+        outgoing = {peer: _pack([t for to, t in plan.sends if to == peer]) for peer in plan.peers}
+        arrival: Future[tuple[float, dict[int, Tensor]]] = Future()
+
+        def exchange() -> None:
+            try:
+                with plain_torch():
+                    arrival.set_result(self._exchange(plan, outgoing, tag, now))
+            except Exception as error:
+                arrival.set_exception(self._explain(plan, error))
+
+        @functools.cache
+        def finish() -> float:
+            last_start, incoming = arrival.result()
+            _unpack(plan, incoming)
+            return last_start
+
+        threading.Thread(target=exchange, name=f"virtual {plan.name}", daemon=True).start()
+        return finish
+
+    def _explain(self, plan: Plan, error: Exception) -> Exception:
+        call = f"rank {self._rank}'s {plan.name}"
+        if isinstance(error, DeadlockError):
+            return error
+        if "Timed out" in str(error):
+            return DeadlockError(f"{call} waits for a peer that did not start it before the timeout")
+        return DistBackendError(f"{call} failed: {error}")
+
+    def _exchange(
+        self, plan: Plan, outgoing: dict[int, Tensor], tag: int, now: float
+    ) -> tuple[float, dict[int, Tensor]]:
+        call = "send/recv" if plan.is_point_to_point else plan.name
+        packed = {peer: HEADER.pack(now, len(data), call.encode()) for peer, data in outgoing.items()}
+        headers = {peer: torch.tensor(list(data), dtype=torch.uint8) for peer, data in packed.items()}
+        sizes = {}
+        for peer, header in self._swap(headers, dict.fromkeys(headers, HEADER.size), tag).items():
+            started, sizes[peer], name = HEADER.unpack(bytes(header.tolist()))
+            if (peers_call := name.rstrip(b"\0").decode()) != call:
+                raise DeadlockError(
+                    f"rank {self._rank}'s {call} waits for rank {peer}",
+                    f"rank {peer}'s {peers_call} waits for rank {self._rank}",
+                )
+            now = max(now, started)
+        incoming = self._swap(outgoing, sizes, tag)
+        for peer, size in sizes.items():
+            expected = sum(tensor.nbytes for senders, tensor in plan.receives if peer in senders)
+            if size != expected:
+                raise RuntimeError(f"rank {peer} sent {size} bytes where {expected} were expected")
+        return now, incoming
+
+    def _swap(self, outgoing: dict[int, Tensor], sizes: dict[int, int], tag: int) -> dict[int, Tensor]:
+        incoming, works = dict(outgoing), []
+        for peer in outgoing.keys() - {self._rank}:
+            incoming[peer] = torch.empty(sizes[peer], dtype=torch.uint8)
+            if sizes[peer]:
+                works.append(self._gloo.recv([incoming[peer]], peer, tag))
+            if len(outgoing[peer]):
+                works.append(self._gloo.send([outgoing[peer]], peer, tag))
+        for work in works:
+            work.wait()
+        return incoming
+
+
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """Like NCCL, move a dense tensor as it lies in memory, also a transposed one."""
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+
+
+def _pack(tensors: list[Tensor]) -> Tensor:
+    parts = [in_memory_order(tensor).contiguous().view(-1) for tensor in tensors if tensor.numel()]
+    parts = [part.as_strided(part.shape, [1]).view(torch.uint8) for part in parts]
+    return torch.cat(parts) if parts else torch.empty(0, dtype=torch.uint8)
+
+
+def _unpack(plan: Plan, incoming: dict[int, Tensor]) -> None:
+    for senders, tensor in plan.receives:
+        if not tensor.numel():
+            continue
+        parts = []
+        for peer in senders:
+            part, incoming[peer] = incoming[peer][: tensor.nbytes], incoming[peer][tensor.nbytes :]
+            parts.append(part.clone().view(tensor.dtype))  # a copy is aligned for any dtype
+        value = functools.reduce(REDUCTIONS[plan.reduction], parts)
+        if plan.reduction == "AVG":
+            value = value / len(parts)
+        target = in_memory_order(tensor)
+        target.copy_(value.view(target.shape))
