@@ -5,6 +5,7 @@ from draw.overlap import overlapping_labels, texts
 from draw.programs import handover, training
 
 from streamschool import draw
+from streamschool.trace.model import Source
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
@@ -70,6 +71,18 @@ def test_stepping_shows_each_line_and_says_who_waits():
 def test_stepping_draws_only_what_has_been_issued():
     assert "sum" not in texts(draw.step_through(handover(), start=2).picture)
     assert "sum" in texts(draw.step_through(handover(), start=3).picture)
+
+
+def test_stepping_lists_the_lines_in_between_unless_the_file_has_changed(tmp_path):
+    def listing(name, code):
+        (tmp_path / name).write_text(code)
+        trace = handover()
+        for step in trace.steps:
+            step.source = Source(str(tmp_path / name), 2, "work()")
+        return [text for text in texts(draw.step_through(trace).picture) if text.startswith("   ")]
+
+    assert listing("same.py", "with side:\n    work()\n") == ["   1  with side:", "   2      work()"]
+    assert listing("edited.py", "with side:\n    rest()\n") == ["   2  work()"]
 
 
 def test_the_buttons_step_and_stop_at_the_ends():

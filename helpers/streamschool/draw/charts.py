@@ -117,7 +117,8 @@ def bars(
             if (quartiles := stats.get((name, group))) is None:
                 continue
             low, median, high = scale(quartiles)
-            sheet.box(Rect(origin, y - thickness / 2 + 1, median, y + thickness / 2 - 1), colours[name])
+            tip = origin + 2 if 0 < median - origin < 2 else median  # a tiny bar still shows its colour
+            sheet.box(Rect(origin, y - thickness / 2 + 1, tip, y + thickness / 2 - 1), colours[name])
             if high - low > 1:
                 for points in ([(low, y), (high, y)], *([(x, y - 3), (x, y + 3)] for x in (low, high))):
                     sheet.line(points, theme.INK, 1.2)

@@ -28,18 +28,21 @@ class Lanes:
         self.waits = self._waits_worth_an_arrow()
 
     def _waits_worth_an_arrow(self) -> np.ndarray:
-        """Pairs of (mark, wait), without the waits for a stream that has had nothing to do."""
-        busy: set[Lane] = set()
-        after_work: set[Step] = set()
+        """Pairs of (mark, wait), without waits for a lane that has had nothing to do since the last one."""
+        done: Counter[Lane] = Counter()  # the steps so far that are worth waiting for
+        done_at: dict[Step, int] = {}
+        heard: Counter[tuple[Lane, Lane]] = Counter()
         pairs = []
         for i, step in enumerate(self.steps):
-            if isinstance(step, Mark) and (step.lane in busy or step.lane.is_host):
-                after_work.add(step)
-            elif isinstance(step, Wait) and step.mark in after_work:
+            if isinstance(step, Mark):
+                done[step.lane] += step.lane.is_host
+                done_at[step] = done[step.lane]
+            elif isinstance(step, Wait) and done_at.get(step.mark, 0) > heard[step.lane, step.mark.lane]:
+                heard[step.lane, step.mark.lane] = done_at[step.mark]
                 pairs.append((self.index[step.mark], i))
-                busy.add(step.lane)
+                done[step.lane] += 1
             elif self.is_work[i]:
-                busy.add(step.lane)
+                done[step.lane] += 1
         marks, waits = np.array(pairs, int).reshape(-1, 2).T
         between_rows = (self.row[marks] != self.row[waits]) & (self.row[marks] >= 0) & (self.row[waits] >= 0)
         return np.column_stack([marks, waits])[between_rows]

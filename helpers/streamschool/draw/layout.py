@@ -17,6 +17,7 @@ OP_WIDTH, WAIT_WIDTH, ENQUEUE_GAP = 10, 5, 3.5  # the least pixels for each, whi
 SPARE = 0.22  # the share of the axis that may go to widening short steps
 NEIGHBOURS = 1  # steps each side of a marked one that keep their full width in a crowded order layout
 Need = tuple[float, float, float]  # from and to, in seconds, and the least pixels between them
+PLAINER = {"_local_scalar_dense": "item", "_to_copy": "copy"}  # operators that no user calls by name
 POINT_NAMES = {Alloc: "allocate", Free: "free", RecordStream: "record_stream"}
 
 
@@ -24,7 +25,7 @@ def name_of(step: Step) -> str:
     """A sleep stands in for real work, so the comment on its line, if there is one, names it."""
     if isinstance(step, Op):
         comment = step.source.text.partition("  # ")[2] if step.kind == "sleep" and step.source else ""
-        return comment or step.name
+        return comment or PLAINER.get(step.name, step.name)
     return step.via if isinstance(step, Mark | Wait) else POINT_NAMES[type(step)]
 
 

@@ -45,7 +45,7 @@ class Painter:
         self.kinds: set[str] = set()  # what was drawn, for the legend
         self.arrows_left_out = 0
 
-    def draw(self, notes: Mapping[Step, str], launches: bool, points: bool) -> None:
+    def draw(self, notes: Mapping[Step, str], points: bool) -> None:
         """Labels go on in order of importance, since each takes only space that is still free."""
         for row in range(len(self.lanes.names)):
             self._draw_row(row)
@@ -60,8 +60,8 @@ class Painter:
                 self._label(i, i, name_of(self.lanes.steps[i]), font=SMALL, colour=theme.MUTED)
         if points:
             self._draw_points()
-        if launches:
-            self.draw_launches(np.flatnonzero(self.enqueued & self.shown))
+        for row in range(len(self.lanes.names)):
+            self._label_enqueues(row)
 
     def bar(self, i: int) -> Rect:
         top = self._top(self.lanes.row[i])
@@ -70,12 +70,6 @@ class Painter:
     def highlight(self, i: int, colour: str) -> None:
         left, top, right, bottom = self.bar(i)
         self.sheet.outline(Rect(left - 2.5, top - 1.5, right + 1.5, bottom + 1.5), colour)
-
-    def draw_launches(self, ops: np.ndarray) -> None:
-        """Join the moment at which the host enqueued each operator to the moment at which it started."""
-        for i in _thin_out(ops, MOST_ARROWS):
-            tail = (self.issued[i], self._top(self.lanes.host_row[i]) + BAR - 4)
-            self.sheet.line([tail, self.bar(i)[:2]], theme.MUTED, 0.9, "dotted")
 
     def _top(self, row: int) -> float:
         return self.rect.top + (row + 1) * ROW - BAR - 1
@@ -162,6 +156,17 @@ class Painter:
             summary = f"{len(group):,} operators" if len(group) > 1 else SMALL.shorten(names[0], 60)
             if len(counts) > 4 or not self._label(group[0], group[-1], ", ".join(names), font=SMALL):
                 self._label(group[0], group[-1], summary, font=SMALL)
+
+    def _label_enqueues(self, row: int) -> None:
+        """Say how many enqueues a tight bunch of ticks stands for."""
+        ticks = np.sort(self.issued[self.enqueued & (self.lanes.host_row == row)])
+        bunches = [
+            bunch for bunch in np.split(ticks, np.flatnonzero(np.diff(ticks) > 12) + 1) if len(bunch) > 2
+        ]
+        for bunch in bunches if len(bunches) <= 3 else ():
+            text = f"{len(bunch):,} enqueues"
+            spots = self._spots(bunch[0], bunch[-1], self._top(row) - 9, SMALL.width(text))
+            self.sheet.first_fit(spots, text, font=SMALL, colour=theme.MUTED)
 
     def _label(self, first: int, last: int, text: str, font: Font, colour: str = theme.INK) -> Rect | None:
         """Write in the strip above the bars from `first` to `last`."""

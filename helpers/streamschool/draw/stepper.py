@@ -1,11 +1,14 @@
 """Step through a trace, one line of the program at a time."""
 
+import linecache
+import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import groupby
 
 import ipywidgets
 import numpy as np
+from IPython import get_ipython
 
 from streamschool.draw import theme
 from streamschool.draw.layout import name_of
@@ -16,7 +19,7 @@ from streamschool.draw.timelines import Plan
 from streamschool.draw.widgets import Explorer
 from streamschool.trace.model import Free, Mark, Op, RecordStream, Source, Step, Trace, Wait
 
-LINES, LINE_HEIGHT, CODE_WIDTH = 7, 17, 520
+LINES, LINE_HEIGHT, CODE_WIDTH = 8, 17, 520
 CODE, PROSE = Font(11, mono=True), Font(12)
 
 
@@ -32,18 +35,18 @@ def step_through(trace: Trace, *, title: str = "", start: int = 1) -> Explorer:
         raise ValueError("the trace has no steps to go through")
     if not 1 <= abs(start) <= len(frames):
         raise ValueError(f"start is {start}, but the steps run from 1 to {len(frames)}")
-    sources = sorted({step.source for step in trace.steps if step.source})
+    listings = _listings({step.source for step in trace.steps[: frames[-1].stop] if step.source})
+    lines = max(4, min(LINES, max(map(len, listings.values()), default=0)))
 
     @themed()
     def view(step: int) -> Picture:
         frame = frames[step - 1]
         steps = trace.steps[frame.start : frame.stop]
-        lines = max(4, min(LINES, len(sources)))
         sheet = Sheet(title, plan.source, plan.height + lines * LINE_HEIGHT + 24)
         (painter,) = plan.draw(sheet, upto=frame.stop)
         words = _narrate(steps)
         progress = _draw_progress(painter, frame, timed=plan.span is not None)
-        _draw_code(sheet, plan.height, lines, sources, steps[0].source)
+        _draw_code(sheet, plan.height, lines, listings, steps[0].source)
         bottom = plan.height + (lines - 0.5) * LINE_HEIGHT + 8
         sheet.text(MARGIN + CODE_WIDTH + 16, bottom, progress, colour=theme.MUTED)
         for i, line in enumerate(textwrap.wrap(words, 42, max_lines=lines - 1, placeholder=" …")):
@@ -67,9 +70,34 @@ def _button(text: str, slider: ipywidgets.IntSlider, move: int) -> ipywidgets.Bu
 
 
 def _frames(steps: Sequence[Step]) -> list[range]:
-    """The indices of each run of steps that came from one line."""
-    runs = groupby(range(len(steps)), lambda i: (steps[i].host, steps[i].source or i))
+    """The indices of each run of steps that came from one line, without the frees on returning."""
+    count = len(steps)
+    while count and isinstance(steps[count - 1], Free):
+        count -= 1
+    runs = groupby(range(count), lambda i: (steps[i].host, steps[i].source or i))
     return [range(run[0], run[-1] + 1) for run in (list(indices) for _, indices in runs)]
+
+
+def _listings(sources: Collection[Source]) -> dict[str, dict[int, str]]:
+    """For each file, its code by line number: the lines that issued steps, and those between if at hand."""
+    listings = {}
+    for file, group in groupby(sorted(sources), lambda source: source.file):
+        known = {source.line: source.text for source in group}
+        code = dict(enumerate(_read(file), 1))
+        if all(code.get(line, "").strip() == text for line, text in known.items()):
+            numbers = range(max(1, min(known) - 2), min(len(code), max(known)) + 1)
+            known = dict(
+                zip(numbers, textwrap.dedent("\n".join(code[n] for n in numbers)).split("\n"), strict=True)
+            )
+        listings[file] = known
+    return listings
+
+
+def _read(file: str) -> list[str]:
+    shell, cell = get_ipython(), re.fullmatch(r"Cell In\[(\d+)\]", file)
+    if shell and cell and int(cell[1]) < len(inputs := shell.history_manager.input_hist_raw):
+        return inputs[int(cell[1])].splitlines()
+    return [line.rstrip("\n") for line in linecache.getlines(file)]
 
 
 def _narrate(steps: Sequence[Step]) -> str:
@@ -79,7 +107,7 @@ def _narrate(steps: Sequence[Step]) -> str:
     for (kind, lane), run in groupby(steps[:200], lambda step: (type(step), step.lane)):
         group = list(run)
         if kind is Op:
-            names = _listed(map(name_of, group))
+            names = _listed(f"“{name_of(step)}”" for step in group)
             sentences.append(
                 f"The host runs {names}." if lane.is_host else f"Enqueues {names} on {lane.name}."
             )
@@ -93,7 +121,7 @@ def _narrate(steps: Sequence[Step]) -> str:
         others = _listed(
             step.mark.lane.name for step in steps if isinstance(step, Wait) and step.lane == lane
         )
-        blocks = f"The host blocks until it has heard from {others}."
+        blocks = f"The host blocks, waiting for {others}."
         sentences.append(
             blocks if lane.is_host else f"Makes {lane.name} wait for {others}; the host goes on."
         )
@@ -115,7 +143,6 @@ def _draw_progress(painter: Painter, frame: range, timed: bool) -> str:
         painter.highlight(i, theme.INK)
     if not timed:
         return ""
-    painter.draw_launches(mine[painter.enqueued[mine]])
     on_host = lanes.row[mine] == lanes.host_row[mine]
     now = np.where(on_host, painter.end[mine], painter.issued[mine]).max()
     sheet, rect = painter.sheet, painter.rect
@@ -127,19 +154,20 @@ def _draw_progress(painter: Painter, frame: range, timed: bool) -> str:
 
 
 def _draw_code(
-    sheet: Sheet, top: float, lines: int, sources: Sequence[Source], current: Source | None
+    sheet: Sheet, top: float, lines: int, listings: Mapping[str, Mapping[int, str]], current: Source | None
 ) -> None:
-    """The current line among its neighbours that also issued steps."""
+    """The current line among its neighbours."""
     sheet.box(Rect(MARGIN, top, MARGIN + CODE_WIDTH, top + lines * LINE_HEIGHT + 10), theme.BAND, layer=0)
     if current is None:
         sheet.text(MARGIN + 10, top + 14, "(not from a line of this program)", font=CODE, colour=theme.MUTED)
         return
-    nearby = [source for source in sources if source.file == current.file]
-    first = max(0, min(nearby.index(current) - lines // 2, len(nearby) - lines))
-    for i, source in enumerate(nearby[first : first + lines]):
+    code = listings[current.file]
+    first = max(0, min(list(code).index(current.line) - lines // 2, len(code) - lines))
+    for i, number in enumerate(list(code)[first : first + lines]):
         y = top + 5 + (i + 0.5) * LINE_HEIGHT
-        if source == current:
+        if number == current.line:
             sheet.box(Rect(MARGIN, y - 8.5, MARGIN + CODE_WIDTH, y + 8.5), theme.INK)
-        colour = theme.PAPER if source == current else theme.MUTED
-        text = f"{source.line:>4}  {source.text.strip()}"
-        sheet.text(MARGIN + 4, y, text, font=CODE, colour=colour, room=CODE_WIDTH - 12)
+        colour = theme.PAPER if number == current.line else theme.MUTED
+        sheet.text(
+            MARGIN + 4, y, f"{number:>4}  {code[number]}", font=CODE, colour=colour, room=CODE_WIDTH - 12
+        )

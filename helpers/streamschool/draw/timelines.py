@@ -37,7 +37,6 @@ def timeline(
     memory: bool | None = None,
     by: Literal["time", "order"] | None = None,
     window: tuple[float, float] | None = None,
-    launches: bool = False,
     label: object = None,
 ) -> Picture:
     """Draw a lane for each host thread and stream. Named traces are stacked on one axis.
@@ -46,12 +45,11 @@ def timeline(
     memory: whether to plot memory beneath; by default, if any was ever pending.
     by: by default "time", or "order" where device times were not taken.
     window: the part to show, in seconds.
-    launches: join each enqueue to the start of its work.
     """
     notes = dict(marks) if isinstance(marks, Mapping) else dict.fromkeys(marks, "")
     plan = Plan(traces, notes, memory, by, window)
     sheet = Sheet(title, label or plan.source, plan.height)
-    plan.draw(sheet, launches=launches)
+    plan.draw(sheet)
     return sheet.render(plan.describe())
 
 
@@ -93,7 +91,7 @@ class Plan:
             for name, panel, devices in zip(self.names, self.panels, self.memory, strict=True)
         )
 
-    def draw(self, sheet: Sheet, launches: bool = False, upto: int | None = None) -> list[Painter]:
+    def draw(self, sheet: Sheet, upto: int | None = None) -> list[Painter]:
         painters, y = [], 0.0
         for i, lanes in enumerate(self.panels):
             if self.names[i]:
@@ -102,7 +100,7 @@ class Plan:
             painters.append(
                 Painter(sheet, lanes, Rect(self.left, y, RIGHT, y + ROW * len(lanes.names)), upto)
             )
-            painters[-1].draw(self.notes, launches, points=bool(self.memory[i]))
+            painters[-1].draw(self.notes, points=bool(self.memory[i]))
             y += ROW * len(lanes.names)
             for device in self.memory[i]:
                 self._draw_memory(sheet, i, device, y)
