@@ -25,12 +25,12 @@ class Tab:
         return self.page.evaluate(f"{NOTEBOOK}.content.model.toJSON().cells")
 
     def errors(self):
-        return [
-            f"{output['ename']}: {output['evalue']} in\n{cell['source']}"
+        return "\n\n".join(
+            f"In {cell['source'][:150]!r}:\n{output['ename']}: {output['evalue'][:500]}"
             for cell in self.cells()
             for output in cell.get("outputs", ())
             if output["output_type"] == "error"
-        ]
+        )
 
     def select(self, index):
         """Scroll to a cell, and return it."""

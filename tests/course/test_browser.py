@@ -96,14 +96,18 @@ def test_lesson_runs_its_widgets_move_and_its_cells_rerun(server, page, name, re
     tab = Tab(page, server, name)
     try:
         tab.command("notebook:run-all-cells")
-        code = [index for index, cell in enumerate(tab.cells()) if cell["cell_type"] == "code"]
-        assert tab.errors() == []
-        assert [tab.cells()[index]["execution_count"] for index in code] == list(range(1, len(code) + 1))
+        cells = tab.cells()
+        code = [index for index, cell in enumerate(cells) if cell["cell_type"] == "code"]
+        assert not tab.errors(), tab.errors()
+        assert cells[code[-1]]["execution_count"] == len(code)
         move_every_widget(tab)
-        for index in reversed(code):  # so each cell meets whatever the later ones left behind
+        # Backwards, so that each cell meets whatever the later ones left behind. Not the cells that run on
+        # ranks, whose variables are meant to end with those ranks.
+        again = [index for index in reversed(code) if not cells[index]["source"].startswith("%%ranks")]
+        for index in again:
             tab.run(index)
-        assert tab.errors() == []
-        assert tab.cells()[code[0]]["execution_count"] == 2 * len(code)
+        assert not tab.errors(), tab.errors()
+        assert tab.cells()[code[0]]["execution_count"] == len(code) + len(again)
     finally:
         tab.close()
 

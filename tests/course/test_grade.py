@@ -1,8 +1,8 @@
 import json
 
 import pytest
-
 from course.drafts import draft
+
 from streamschool.cli import main
 from streamschool.course import catalogue
 

@@ -31,13 +31,16 @@ def running(pid):
 
 
 def test_carries_on_after_failures_and_names_each_cell(tmp_path, capsys):
-    raises = draft(tmp_path / "raises.ipynb", "x = 1", 'raise ValueError("<bad>\\x07")', 'print("never")')
+    raises = draft(
+        tmp_path / "raises.ipynb", "x = 1", 'print(6 * 7); raise ValueError("<bad>\\x07")', 'print("never")'
+    )
     dies = draft(tmp_path / "dies.ipynb", "import os; os._exit(1)")
     exits = draft(tmp_path / "exits.ipynb", "raise SystemExit(0)", 'print("never")')
     fine = draft(tmp_path / "{fine}.ipynb", 'print("reached")')
     assert main(["run", *map(str, [raises, dies, exits, fine]), "--out", "out"]) == 1
     printed = capsys.readouterr()
     assert "raises FAILED at code cell 2: ValueError: <bad>" in printed.err
+    assert "\n42\n" in printed.err
     assert "dies FAILED at code cell 1: the kernel died" in printed.err
     assert "1 of 4 passed" in printed.out
     assert "never" not in text_of(tmp_path / "out/raises.ipynb")
@@ -52,6 +55,8 @@ def test_kernel_is_this_interpreter_with_the_parameters(tmp_path, monkeypatch):
     spec.write_text(json.dumps({"argv": ["false"], "display_name": "other", "language": "python"}))
     monkeypatch.setenv("JUPYTER_PATH", str(tmp_path / "jupyter"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    (deep := tmp_path / ("long" * 30)).mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(deep))
     code = "import os, sys; print([sys.executable, device, size, name, os.environ['CUDA_VISIBLE_DEVICES']])"
     draft(tmp_path / "a.ipynb", PARAMETERS, code)
     assert main(["run", "a.ipynb", "--device", "cpu", "-p", "size", "[2, 3]", "-p", "name", "007"]) == 0

@@ -24,6 +24,7 @@ from streamschool.course.notebook import code_cells, drop_widgets, tagged
 
 GRACE = 3.0  # seconds for an interrupted cell to say where it was, before its kernel is killed
 CELL_SHARE = 1 / 3  # of the time limit, for one cell of a notebook that carries on after errors
+LAST_PRINTED = 8000  # characters of a failed cell's output to report: interrupted ranks print their stacks
 ANSI = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
@@ -159,9 +160,11 @@ def _describe(notebook: NotebookNode, reason: str, details: str) -> tuple[str, s
     if not started or not (reason or notebook.metadata.papermill["exception"]):
         return reason, details
     cell = started[-1]
+    printed = "".join(output.text for output in cell.outputs if output.output_type == "stream")
     for output in cell.outputs:
         if output.output_type == "error":
             message = output.evalue.strip().partition("\n")[0]
             reason = reason or f"{output.ename}: {message}".removesuffix(": ")
-            details = ANSI.sub("", "\n".join(output.traceback))
-    return f"code cell {len(started)}: {reason}", f"{cell.source}\n\n{details}"
+            details = "\n".join(output.traceback)
+    parts = filter(None, [cell.source, printed[-LAST_PRINTED:], details])
+    return f"code cell {len(started)}: {reason}", ANSI.sub("", "\n\n".join(parts))

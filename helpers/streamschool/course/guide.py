@@ -25,7 +25,7 @@ class Plan(NamedTuple):
 
 BREAK, LUNCH = Slot("Break", 15), Slot("Lunch", 45)
 PLANS = (
-    Plan("90 minutes", 90, "Who waits for whom, and the two commonest bugs.", ("01+", "02")),
+    Plan("90 minutes", 90, "Who waits for whom, and the two commonest bugs.", ("00", "01+", "02")),
     Plan(
         "Half day",
         240,

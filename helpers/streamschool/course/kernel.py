@@ -77,8 +77,9 @@ class Kernel:
 
 @contextmanager
 def start_kernel(cwd: Path | None, env: dict[str, str]) -> Iterator[Kernel]:
+    parent = None if len(tempfile.gettempdir()) < 40 else "/tmp"  # a socket's whole path has about 100 bytes
     with (
-        tempfile.TemporaryDirectory(prefix="lesson-", ignore_cleanup_errors=True) as scratch,
+        tempfile.TemporaryDirectory(prefix="lesson-", dir=parent, ignore_cleanup_errors=True) as scratch,
         closing(Kernel(Path(scratch).resolve(), cwd, env)) as kernel,
     ):
         yield kernel
