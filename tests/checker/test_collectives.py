@@ -5,19 +5,15 @@ import torch
 import torch.distributed as dist
 from checker import correct
 from checker.collective_cases import ANY_BACKEND, NCCL_ONLY
-from checker.verdicts import assert_found, assert_silent
+from checker.verdicts import assert_found, assert_silent, checked
 
-from streamschool import Ranks, check
+from streamschool import Ranks
 
 
 @pytest.fixture(scope="module", params=["nccl", "gloo"])
 def ranks(request, device):
     with Ranks(2, device=device, backend=request.param, timeout=30) as ranks:
         yield ranks
-
-
-def checked(rank, world_size, program, *args):
-    return check(program, *args)
 
 
 @pytest.mark.parametrize("program", ANY_BACKEND + NCCL_ONLY)

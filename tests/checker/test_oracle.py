@@ -64,6 +64,8 @@ def random_program(seed):
             views[0] = rng.choice([views[0], whole(live[0]), random_view(rng, 100 * BLOCK)])
             split = 3 if read_only else rng.randint(0, 3)
             program.op(anywhere, reads=views[:split], writes=views[split:], host=host)
+    for lane in lanes:
+        program.wait(HOST, lane)
     return program.trace
 
 

@@ -48,6 +48,26 @@ def test_tensors_from_before_the_run_are_followed():
     assert {finding.kind for finding in check(program).findings} == {"race", "use-after-free"}
 
 
+@pytest.mark.parametrize("begins_with_a_wait", [False, True])
+def test_a_free_with_no_allocation_after_it_is_judged_by_the_next_call(begins_with_a_wait):
+    def program():
+        main, side = current_stream(), Stream()
+        if begins_with_a_wait:
+            side.wait_stream(main)
+        with stream(side):
+            x = ones()
+        main.wait_stream(side)
+        y = x + 1
+        del x
+        return y
+
+    report = check(program)
+    assert ["runs again" in finding.problem for finding in report.findings] == [True] * (
+        not begins_with_a_wait
+    )
+    assert not report.unseen
+
+
 def blocking_collectives(record):
     """pytorch/pytorch#19219, and pytorch/torchtitan#735"""
     main, comm = current_stream(), Stream()

@@ -61,6 +61,18 @@ def test_the_repair_suits_the_two_sides():
     assert "`wait()` on the collective's handle" in only_finding(racy(kind="collective")).repair
 
 
+def test_a_finding_says_when_it_rests_on_an_assumption():
+    assert "every element that an index could pick" in only_finding(racy(name="index_put_")).problem
+
+
+def test_only_the_latest_of_a_chain_of_writers_is_reported():
+    def relay(program, early):
+        program.wait(COMM, SIDE)
+        program.op(COMM, writes=[view(8, (8,))])
+
+    assert only_finding(racy(relay)).first.lane == COMM
+
+
 def test_a_loop_is_one_finding_that_names_both_missing_waits():
     program = Program()
     for _ in range(50):

@@ -1,3 +1,10 @@
+from streamschool import check
+
+
+def checked(rank, world_size, program, *args):
+    return check(program, *args)
+
+
 def assert_found(report, program):
     """One finding, of the case's kind, on the two lines that the case marks."""
     assert [finding.kind for finding in report.findings] == [program.kind], report

@@ -36,7 +36,7 @@ def analyse(trace: Trace) -> Report:
     findings = race_findings(races, trace, order) + reuse_findings(lifetimes.reuses)
     findings.sort(key=lambda finding: order.position[finding.second])
     reported = {finding.first.source for finding in findings}
-    unsettled = (_unsettled(late) for late in lifetimes.unsettled() if late.op.source not in reported)
+    unsettled = (_unsettled(late) for late in lifetimes.unsettled if late.op.source not in reported)
     unseen = [*trace.unseen, *dict.fromkeys(unsettled)]
     if not any(isinstance(step, Op) and step.lane != step.host for step in trace.steps):
         unseen.append("Other processes. No stream or collective did any work in this one.")

@@ -5,7 +5,9 @@ from typing import NamedTuple
 from streamschool.checker.lifetime import Reuse
 from streamschool.checker.order import Order
 from streamschool.checker.words import code, line, who
-from streamschool.trace.model import Alloc, Op, Step, Trace, Wait
+from streamschool.trace.model import Op, Step, Trace, Wait
+
+_INDEXED = ("index", "scatter", "gather", "embedding", "masked_", "take", "put")
 
 
 class Explanation(NamedTuple):
@@ -49,6 +51,19 @@ def explain_race(first: Op, second: Op, trace: Trace, order: Order) -> Explanati
     return Explanation(problem, repair)
 
 
+def caveats(*ops: Op) -> str:
+    """Where the checker had to assume more of an access than it could see."""
+    names = dict.fromkeys(op.name for op in ops)
+    notes = [
+        f" `{name}` counts as touching every element that an index could pick."
+        for name in names
+        if name.startswith(_INDEXED)
+    ]
+    if "numpy" in names:
+        notes.append(" Making a NumPy array counts as a read, because NumPy's own reads can't be seen.")
+    return "".join(notes)
+
+
 def _wait_before(first: Op, second: Op, here: str) -> str:
     producer = code(first.lane, "that_stream")
     if first.kind == "collective":
@@ -76,11 +91,14 @@ def explain_reuse(reuse: Reuse) -> Explanation:
     def at(step: Step) -> str:
         return line(step.source, op.source)
 
-    gets = "gets that memory" if gets_the_memory(alloc, free.block) else "could get that memory"
+    gets = "gets that memory" if reuse.hits else "could get that memory"
+    if reuse.next_run:
+        gets += " when this code runs again"
+    tensor = f"The tensor from {at(free.block)}" if free.block.source else "The tensor"
     problem = (
-        f"The tensor belongs to {who(owner)} and is freed at {at(free)}, while {who(user)} may still be at "
-        f"{at(used)}. The allocation at {at(alloc)} {gets}, and nothing makes {who(op.lane)} wait for "
-        f"{who(user)}."
+        f"{tensor} is freed at {at(free)}, when {who(user)} may not have finished {at(used)}. Its block "
+        f"returns to the pool of {who(owner)}. The allocation at {at(alloc)} {gets}, and nothing makes "
+        f"{who(op.lane)} wait for {who(user)}."
     )
     if user == owner:
         return Explanation(problem, _wait_before(used, op, at(op)))
@@ -92,7 +110,3 @@ def explain_reuse(reuse: Reuse) -> Explanation:
         f"Before the free, call `.record_stream({user_code})` on the tensor, or "
         f"`{code(owner, 'its_own_stream')}.wait_stream({user_code})`.",
     )
-
-
-def gets_the_memory(new: Alloc, old: Alloc) -> bool:
-    return new.address < old.address + old.nbytes and old.address < new.address + new.nbytes

@@ -1,10 +1,11 @@
 """Turn every conflict of a trace into a short list of findings, one for each mistake in the code."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Literal
 
-from streamschool.checker.explain import explain_race, explain_reuse, gets_the_memory
+from streamschool.checker.explain import caveats, explain_race, explain_reuse
 from streamschool.checker.lifetime import Reuse
 from streamschool.checker.order import Order
 from streamschool.checker.races import Race
@@ -14,7 +15,7 @@ from streamschool.trace.model import Free, Op, Source, Trace
 
 @dataclass
 class Finding:
-    """Two operators that may touch the same memory at the same time. The host issued `first` first."""
+    """Two operators that may touch the same memory at the same time. The program began `first` first."""
 
     kind: Literal["race", "use-after-free"]
     first: Op
@@ -56,14 +57,27 @@ def race_findings(races: list[Race], trace: Trace, order: Order) -> list[Finding
     """One finding for each pair of lines. An operator that one lane fails to wait for is reported once."""
     groups: dict[Hashable, list[Race]] = {}
     group_of: dict[Hashable, list[Race]] = {}
-    for race in sorted(
-        races, key=lambda race: (order.position[race.second.op], -order.position[race.first.op])
-    ):
+    for race in _direct(races, order):
         first, second = race.first.op, race.second.op
         if (first, second.lane) not in group_of:
             group_of[first, second.lane] = groups.setdefault(frozenset({_site(first), _site(second)}), [])
         group_of[first, second.lane].append(race)
     return [_race_finding(group, trace, order) for group in groups.values()]
+
+
+def _direct(races: list[Race], order: Order) -> Iterator[Race]:
+    """The races in issue order, less those that waiting for an operator's latest rival would settle too."""
+    position = order.position
+    races = sorted(races, key=lambda race: (position[race.second.op], -position[race.first.op]))
+    for op, group in groupby(races, key=lambda race: race.second.op):
+        latest, *others = group
+        for race in latest, *(race for race in others if not order.before(race.first.op, latest.first.op)):
+            # Gloo's worker enqueues the end of a collective that the program began before the other operator.
+            yield (
+                Race(race.second, race.first)
+                if op.kind == "collective" and op.host != race.first.op.host
+                else race
+            )
 
 
 def _race_finding(group: list[Race], trace: Trace, order: Order) -> Finding:
@@ -75,21 +89,21 @@ def _race_finding(group: list[Race], trace: Trace, order: Order) -> Finding:
             f" The reverse wait is missing too: {who(first.op.lane)} must wait for {who(second.op.lane)} "
             f"before it comes back to {line(first.op.source, second.op.source)}."
         )
+    problem += caveats(first.op, second.op)
     count = len({race.second.op for race in group if _site(race.second.op) == _site(second.op)})
     return Finding("race", first.op, second.op, _verbs(first.writes, second.writes), problem, repair, count)
 
 
 def reuse_findings(reuses: list[Reuse]) -> list[Finding]:
-    """One finding for each line that allocates a tensor and line that uses it too long."""
+    """One finding for each line that uses a tensor too long."""
     groups: dict[Hashable, list[Reuse]] = {}
     for reuse in reuses:
-        used, _, free = reuse.straggler
-        groups.setdefault((_site(used), free.block.source), []).append(reuse)
+        groups.setdefault(_site(reuse.straggler.op), []).append(reuse)
     return [_reuse_finding(group) for group in groups.values()]
 
 
 def _reuse_finding(group: list[Reuse]) -> Finding:
-    reuse = max(group, key=lambda reuse: gets_the_memory(reuse.alloc, reuse.straggler.free.block))
+    reuse = max(group, key=lambda reuse: reuse.hits)
     used, writes, free = reuse.straggler
     count = len({reuse.straggler.op for reuse in group})
     verbs = _verbs(writes, reuse.writes)

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 
 from streamschool.checker.order import Order
-from streamschool.checker.words import place, size
+from streamschool.checker.words import place, size, who
 from streamschool.trace.model import Alloc, Free, Lane, Op, RecordStream, Source, Step, Trace
 
 
@@ -19,7 +19,7 @@ class Held:
 
     def __str__(self) -> str:
         return (
-            f"Up to {size(self.nbytes)} can be freed but not reusable until {self.stream.name} catches up "
+            f"Up to {size(self.nbytes)} can be freed but not reusable until {who(self.stream)} catches up "
             f"(deferred frees: {self.frees}; recorded at {place(self.source)})."
         )
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from streamschool.checker.order import Order
-from streamschool.trace.model import Access, Alloc, Free, Lane, Op, RecordStream, Step, Trace
+from streamschool.trace.model import Access, Alloc, Free, Lane, Op, RecordStream, Step, Trace, Wait
 
 
 class Straggler(NamedTuple):
@@ -24,6 +24,13 @@ class Reuse(NamedTuple):
     op: Op
     writes: bool
     alloc: Alloc
+    next_run: bool = False  # whether it takes a second run of the same code
+
+    @property
+    def hits(self) -> bool:
+        """Whether the allocator really handed out the freed memory."""
+        new, old = self.alloc, self.straggler.free.block
+        return not self.next_run and -new.nbytes < new.address - old.address < old.nbytes
 
 
 @dataclass(slots=True)
@@ -67,10 +74,13 @@ class Lifetimes:
 
     def __init__(self, trace: Trace, order: Order) -> None:
         self.reuses: list[Reuse] = []
+        self.unsettled: list[Straggler] = []  # safe or not by what the caller does next
         self._order = order
         self._spaces: dict[str, _AddressSpace] = defaultdict(_AddressSpace)
         self._blocks: dict[Alloc, _Block] = {}
+        self._earliest: dict[Lane, Step] = {}
         self._latest: dict[Lane, Step] = {}
+        self._first_use: dict[Lane, tuple[Op, bool, Alloc]] = {}  # of memory that each stream allocated
         # By owning stream, the latest straggler from each line of code on other streams.
         self._exposed: dict[Lane, dict[object, Straggler]] = defaultdict(dict)
 
@@ -86,23 +96,15 @@ class Lifetimes:
             elif isinstance(step, RecordStream):
                 self._blocks[step.block].recorded.add(step.lane)
             else:
+                self._earliest.setdefault(step.lane, step)
                 self._latest[step.lane] = step
                 if isinstance(step, Op):
                     self._run(step)
+        self._finish(next((step for step in reversed(trace.steps) if isinstance(step, (Op, Wait))), None))
 
     def accesses_by_allocation(self) -> list[list[tuple[Op, Access]]]:
         known = [block.accesses for block in self._blocks.values()]
         return known + [space.elsewhere for space in self._spaces.values()]
-
-    def unsettled(self) -> list[Straggler]:
-        """Stragglers that nothing had waited for when the run ended, though nothing had hit them either."""
-        hosts = [lane for lane in self._latest if lane.is_host]
-        return [
-            straggler
-            for owner, exposed in self._exposed.items()
-            for straggler in exposed.values()
-            if not any(self._has_waited(lane, straggler.op) for lane in (owner, *hosts))
-        ]
 
     def _has_waited(self, lane: Lane, op: Op) -> bool:
         return lane in self._latest and self._order.before(op, self._latest[lane])
@@ -133,6 +135,8 @@ class Lifetimes:
                 continue
             block.accesses.append((op, access))
             if op.lane not in block.last_use:
+                if op.lane == block.alloc.lane and block.alloc in self._order.position:
+                    self._first_use.setdefault(op.lane, (op, access.writes, block.alloc))
                 for straggler in (*block.stragglers.values(), *block.bystanders):
                     if not self._order.before(straggler.op, op):
                         self.reuses.append(Reuse(straggler, op, access.writes, block.alloc))
@@ -154,6 +158,27 @@ class Lifetimes:
             if lane != owner:
                 self._exposed[owner][_line(straggler)] = straggler
 
+    def _finish(self, last_step: Step | None) -> None:
+        """Judge the blocks that are still exposed by what would happen if the same code ran again.
+
+        Variables that merely die at the end get no verdict: real code would go on from there.
+        """
+        position = self._order.position
+        hosts = [lane for lane in self._latest if lane.is_host]
+        for owner, exposed in self._exposed.items():
+            for straggler in exposed.values():
+                op, _, free = straggler
+                if any(self._has_waited(lane, op) for lane in (owner, *hosts)):
+                    continue
+                use = self._first_use.get(owner)
+                if use and self._order.before(self._earliest[op.lane], use[0]):
+                    continue  # the code begins by waiting for that stream
+                deleted = free.source is not None and free.source.text.startswith("del ")
+                if use and last_step and (deleted or position[free] < position[last_step]):
+                    self.reuses.append(Reuse(straggler, *use, next_run=True))
+                else:
+                    self.unsettled.append(straggler)
+
 
 def _line(straggler: Straggler) -> object:
-    return straggler.op.lane, straggler.op.source, straggler.free.block.source
+    return straggler.op.lane, straggler.op.source

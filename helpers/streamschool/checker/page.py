@@ -33,7 +33,7 @@ def timeline(finding: Finding, trace: Trace) -> draw.Picture:
     marks: dict[Step, str] = dict(finding.accesses)
     if finding.free:
         marks[finding.free] = "freed"
-    return draw.timeline(trace, marks=marks, memory=False)
+    return draw.timeline(trace, marks=marks, memory=False, by="order")
 
 
 def _finding_html(finding: Finding) -> str:
