@@ -170,6 +170,33 @@ def test_the_checker_agrees(ranks_of, backend, name):
     assert [bool(report.findings) for report in reports] == [not right] * 2
 
 
+@pytest.mark.parametrize(("backend", "device"), [("nccl", "cuda"), ("gloo", "cuda"), ("gloo", "cpu")])
+@pytest.mark.parametrize("waits", [False, True])
+def test_the_checker_sees_a_work_that_is_never_waited_for(ranks_of, backend, device, waits):
+    def program():
+        x = torch.ones(2, device=device)
+        work = dist.all_reduce(x, async_op=True)
+        if waits:
+            work.wait()
+        return x.tolist()
+
+    for report in ranks_of("virtual", backend).run(lambda *_: check(program)):
+        assert [finding.kind for finding in report.findings] == ([] if waits else ["race"])
+
+
+def test_a_failed_poll_does_not_reveal_the_result(nccl):
+    assert nccl.run(read_beside_a_late_peer, lambda work: work.is_completed())[0] == 1
+
+
+def test_a_gloo_callback_cannot_wait_for_its_own_work(ranks_of):
+    def program(rank, world_size):
+        work = dist.all_reduce(gpu(1), async_op=True)
+        work.get_future().then(lambda _: work.wait()).wait()
+
+    with pytest.raises(RankError, match="waits for its own work"):
+        ranks_of("virtual", "gloo").run(program)
+
+
 def host_and_stream_after_a_wait(rank, world_size):
     x = gpu(1)
     line_up()

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from streamschool.course.context_deadlock import Outcome
 
 GRID_LEFT, GRID_TOP, GRID_SIZE = 84, 46, 208
-TEXT_LEFT, TEXT_RIGHT = 400, 780
+TEXT_LEFT, TEXT_RIGHT = 380, 760
 KEY = {
     "context and callback stream": theme.BLUE,
     "context only": theme.SKY,

@@ -68,9 +68,11 @@ def nccl_over_gloo(start_batch: Callable[..., None], end_batch: Callable[..., An
     ) -> Any:
         if "nccl" not in backend and backend != dist.Backend.UNDEFINED:
             return make_group(size, rank, ranks, backend, *args, **kwargs)
+        device = kwargs.get("device_id")
         kwargs |= {"backend_options": None, "device_id": None}
         group, store = make_group(size, rank, ranks, dist.Backend.GLOO, *args, **kwargs)
         if store is not None:
+            group.bound_device_id = device
             c10d._world.pg_map[group] = backend, store
             c10d._world.pg_backend_config[group] = backend if ":" in backend else "cuda:nccl"
         return group, store
@@ -83,6 +85,7 @@ def nccl_over_gloo(start_batch: Callable[..., None], end_batch: Callable[..., An
 
     return [
         (c10d, "_new_process_group_helper", make_with_gloo),
+        (c10d, "_get_split_source", lambda group: None),
         (c10d, "default_pg_nccl_timeout", c10d.default_pg_timeout),
         (torch.cuda.nccl, "version", lambda: (0, 0, 0)),  # logged with every error
         (dist, "is_nccl_available", lambda: True),
@@ -117,4 +120,4 @@ def reducer_call(operator: Any, args: Sequence[Any]) -> tuple[str, dist.ProcessG
 
 def boxed_work(future: Any) -> Any:
     """The work of a native future, as an operator returns it."""
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]

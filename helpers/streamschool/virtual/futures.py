@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from functools import partialmethod
 from typing import Any
@@ -140,7 +140,11 @@ def _add_done_callback(self: Future, callback: Callable[[Future], Any]) -> None:
         if attached and attached.timeline is not machine.host:
             machine.wait(machine.host, attached, "future.callback")
         device = state.current_device if state.devices else machine.context.device
-        with machine.using(device, map(machine.pool_stream, state.devices)):
+        with ExitStack() as stack:
+            streams = [
+                stack.enter_context(machine.borrowed_stream(d, "callback stream")) for d in state.devices
+            ]
+            stack.enter_context(machine.using(device, streams))
             state.join(machine, "future.callback")
             in_user_view(callback)(self)
 

@@ -42,6 +42,7 @@ class Workers:
         while job in self._queue:
             first = next(other for other in self._queue if other.worker is job.worker)
             body, _ = self._queue.pop(first)
+            first.worker.time = max(first.worker.time, first.handed_over.issued)  # it was idle until then
             with self._machine.thread(first.worker):
                 self._machine.wait(first.worker, first.handed_over, "collective")
                 body()
@@ -52,6 +53,10 @@ class Workers:
         if job:
             self.run(job)
         return job is not None
+
+    def run_all(self) -> None:
+        while self._queue:
+            self.run_oldest()
 
     def poll(self) -> None:
         """Let a little time pass, and run the jobs that are due."""

@@ -12,7 +12,6 @@ from streamschool.virtual.distributed.ddp import ddp_patches
 from streamschool.virtual.distributed.groups import Groups
 from streamschool.virtual.machine import Machine
 from streamschool.virtual.patches import patched
-from streamschool.virtual.workers import workers_of
 
 
 @contextmanager
@@ -23,9 +22,6 @@ def installed(machine: Machine) -> Iterator[None]:
     with patched(groups.patches() + ddp_patches(machine, groups)):
         try:
             yield
-            while workers_of(machine).run_oldest():
-                pass
-            machine.settle(peers=True)
         finally:
             if not had_group and dist.group.WORLD and is_nccl(dist.group.WORLD):
                 dist.destroy_process_group()  # it would be a Gloo group under NCCL's name
@@ -37,7 +33,9 @@ def virtual_rank(
 ) -> Iterator[None]:
     """Give this process one virtual GPU, and make the default process group."""
     with virtual.virtual_gpus(1):
-        dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=world_size, timeout=timeout, device_id=0
+        )
         yield
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -1,7 +1,7 @@
 """Run DDP's real reducer, which is C++, on virtual GPUs.
 
-C++ knows neither our works nor our futures' events. It gets a native future instead, which is completed, after
-the real wait, at the point where the reducer would wait.
+C++ knows neither our works nor our futures' events. So we do its waiting, at the point where it would wait,
+and then complete a native future for it.
 """
 
 import functools

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 
 import torch
 import torch.distributed as dist
@@ -11,110 +11,120 @@ from torch import Tensor
 from torch.futures import Future
 
 from streamschool.internals.modes import plain_torch
+from streamschool.trace.operators import Touch
 from streamschool.virtual import costs
+from streamschool.virtual.buffers import host_buffer, raw
 from streamschool.virtual.distributed.plans import Plan
-from streamschool.virtual.distributed.transport import Transport
-from streamschool.virtual.errors import NotModelledError
+from streamschool.virtual.distributed.transport import Transfer, Transport
+from streamschool.virtual.errors import DeadlockError, NotModelledError
 from streamschool.virtual.futures import pending_future
 from streamschool.virtual.machine import Machine
-from streamschool.virtual.memory import device_of, raw
 from streamschool.virtual.schedule import Task, Timeline
 from streamschool.virtual.workers import workers_of
 
 WORKERS = 2
 LATENCY = 200e-6  # seconds
-BYTES_PER_SECOND = 4e9
+BYTES_PER_SECOND = 8e9
 
 
-class GlooWork(dist.Work):
-    """A collective on a worker thread. `on_host` is the plan over CPU memory that the worker carries out."""
+class _OnHost:
+    """A collective of CPU tensors, which real Gloo is already running."""
 
-    def __init__(self, machine: Machine, worker: Timeline, plan: Plan, on_host: Plan) -> None:
-        super().__init__()
-        self._machine, self._worker, self._outputs = machine, worker, plan.outputs
-        self._plans: tuple[Plan, Plan] | None = plan, on_host
-        self._duration = LATENCY + plan.nbytes / BYTES_PER_SECOND
-        self._devices = {device for tensor in plan.tensors if (device := device_of(tensor)) is not None}
-        self._arrive: Callable[[], float] = lambda: 0.0  # waits for the peers, and says when they started
-        self._copied_out: Task | None = None
-        self._copied_back: Task | None = None
-        self._end: Task | None = None
+    copied_out: Task | None = None
 
-    def start_on_host(self, work: dist.Work) -> None:
-        """Follow a real Gloo collective of CPU tensors."""
-        now = self._machine.host.time
+    def __init__(self, plan: Plan, work: dist.Work, now: float) -> None:
+        self.on_host, self._wait, self._started = plan, cache(work.wait), now
+        for tensor in plan.tensors:
+            host_buffer(tensor).in_collective = True
 
-        @cache
-        def arrive() -> float:
-            work.wait()
-            return now
+    def wait_for_peers(self) -> float:
+        self._wait()
+        return self._started
 
-        self._arrive = arrive
-        self._hand_over()
+    def copy_back(self) -> Task | None:
+        return None
 
-    def start_copy_out(self, transport: Transport) -> None:
-        assert self._plans
-        machine, (plan, staged), (device,) = self._machine, self._plans, self._devices
-        stream = machine.pool_stream(device, priority=-1)
-        stream.name = "Gloo's copy stream"
-        machine.order(machine.current_stream(device), stream, "collective")
+
+class _Staged:
+    """A collective of CUDA tensors. Making one enqueues the copy out."""
+
+    _transfer: Transfer
+
+    def __init__(self, machine: Machine, transport: Transport, plan: Plan) -> None:
+        self._machine, self._plan, self.on_host = machine, plan, plan.over(_staging_buffer)
+        device = machine.check_device(plan.device)
+        with machine.borrowed_stream(device, "Gloo stream", priority=-1) as stream:
+            machine.order(machine.current_stream(device), stream, "collective")
         for tensor in plan.tensors:
             machine.memory.record_stream(tensor, stream)
-        tag, (copy, duration, touched) = transport.next_tag(plan), _copy(plan.reads, staged.reads)
+        tag, (copy, duration, touched) = transport.next_tag(plan), _copy(plan.reads, self.on_host.reads)
 
         def start(now: float) -> Callable[[], float]:
             copy()
-            self._arrive = transport.start(staged, tag, now + duration)  # the peers need not wait for the job
+            # Posted here and not by the worker's job, which runs only when this rank needs it.
+            self._transfer = transport.start(self.on_host, tag, now + duration)
             return lambda: now + duration
 
         machine.launch(stream, "copy out", "copy", 0, start, touched, external=True)
-        self._copied_out = machine.mark(stream, "collective")
-        self._hand_over()
+        self.copied_out = machine.mark(stream, "collective")
 
-    def _hand_over(self) -> None:
-        self._job = workers_of(self._machine).submit(self._worker, self._run_on_worker, self._is_due)
-        self._future = pending_future(self._devices, self._job)
+    def wait_for_peers(self) -> float:
+        return self._transfer.wait()
 
-    def _is_due(self) -> bool:
-        if self._copied_out and not self._machine.reached(self._copied_out):
-            return False
+    def copy_back(self) -> Task:
         with plain_torch():
-            return max(self._worker.time, self._arrive()) + self._duration <= self._machine.host.time
+            self._transfer.deliver()
+        copy, duration, touched = _copy(self.on_host.writes, self._plan.writes)
+        self._machine.launch(self.copied_out.timeline, "copy back", "copy", duration, copy, touched)
+        return self._machine.mark(self.copied_out.timeline, "collective")
 
-    def _run_on_worker(self) -> None:
-        assert self._plans
-        machine, worker, (plan, on_host) = self._machine, self._worker, self._plans
-        self._plans = None
+
+class GlooWork(dist.Work):
+    """A collective that has been handed to a worker thread."""
+
+    def __init__(self, machine: Machine, worker: Timeline, plan: Plan, path: _OnHost | _Staged) -> None:
+        super().__init__()
+        self._machine, self._worker, self._outputs = machine, worker, plan.outputs
+        self._duration = LATENCY + plan.nbytes / BYTES_PER_SECOND
+        self._copied_back: Task | None = None
+        self._end: Task | None = None
+        self._job = workers_of(machine).submit(worker, partial(self._run, path), partial(self._is_due, path))
+        self._future = pending_future([] if plan.device is None else [plan.device], self._job)
+
+    def _is_due(self, path: _OnHost | _Staged) -> bool:
+        if path.copied_out and not self._machine.reached(path.copied_out):
+            return False
+        return max(self._worker.time, path.wait_for_peers()) + self._duration <= self._machine.host.time
+
+    def _run(self, path: _OnHost | _Staged) -> None:
+        machine, worker, plan = self._machine, self._worker, path.on_host
 
         def start(now: float) -> Callable[[], float]:
-            return lambda: max(now, self._arrive()) + self._duration
+            return lambda: max(now, path.wait_for_peers()) + self._duration
 
         try:
-            if self._copied_out:
-                machine.wait(worker, self._copied_out, "collective")
-            machine.launch(worker, plan.name, "collective", 0, start, on_host.touched, external=True)
+            if path.copied_out:
+                machine.wait(worker, path.copied_out, "synchronize")
+            machine.launch(worker, plan.name, "collective", 0, start, plan.touched, external=True)
         except RuntimeError as error:
             return self._future.set_exception(error)
-        if self._copied_out:
-            stream, (copy, duration, touched) = self._copied_out.timeline, _copy(on_host.writes, plan.writes)
-            machine.launch(stream, "copy back", "copy", duration, copy, touched)
-            self._copied_back = machine.mark(stream, "collective")
-        self._join("collective")  # on this thread, the current stream is the default stream
-        self._end = machine.mark(worker, "collective")
-        self._arrive = lambda: 0.0
+        self._copied_back = path.copy_back()
+        self._join("wait_event")  # on this thread, the current stream is the default stream
         self._future.set_result(self._outputs)
+        self._end = machine.mark(worker, "collective")
 
     def _join(self, via: str) -> None:
         if self._copied_back:
-            self._machine.wait(self._machine.current_stream(*self._devices), self._copied_back, via)
+            stream = self._machine.current_stream(self._copied_back.timeline.device)
+            self._machine.wait(stream, self._copied_back, via)
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
         workers_of(self._machine).run(self._job)
         if self._end is None:
-            self._future.wait()  # raises the worker's error
-        else:
-            self._machine.wait(self._machine.host, self._end, "work.wait")
-            self._join("work.wait")
+            self._future.wait()  # raises if the worker failed
+            raise DeadlockError("a callback waits for its own work", "which ends only after its callbacks")
+        self._machine.wait(self._machine.host, self._end, "work.wait")
+        self._join("work.wait")
         return True
 
     def is_completed(self) -> bool:
@@ -138,28 +148,21 @@ class Gloo:
         """Gloo treats all calls alike: `torch.distributed` waits for the work of a synchronous one."""
         if plan.is_point_to_point:
             raise NotModelledError("send and recv of CUDA tensors with Gloo, which does not support them")
-        if len({device_of(tensor) for tensor in plan.tensors}) > 1:
-            raise ValueError("Expecting all tensors of a collective to be on the same device")
-        work = GlooWork(self._machine, next(self._workers), plan, plan.over(_staging_buffer))
-        work.start_copy_out(self._transport)
-        return work
+        path = _Staged(self._machine, self._transport, plan)
+        return GlooWork(self._machine, next(self._workers), plan, path)
 
     def follow(self, plan: Plan, real: dist.Work) -> GlooWork:
         """Put a real collective of CPU tensors on the clock and in the trace."""
         worker = Timeline(f"Gloo {plan.name}", None) if plan.is_point_to_point else next(self._workers)
-        work = GlooWork(self._machine, worker, plan, plan)
-        work.start_on_host(real)
-        return work
+        return GlooWork(self._machine, worker, plan, _OnHost(plan, real, self._machine.host.time))
 
 
 def _staging_buffer(tensor: Tensor) -> Tensor:
     with plain_torch():
-        return torch.empty(raw(tensor).shape, dtype=tensor.dtype)
+        return torch.empty(tensor.shape, dtype=tensor.dtype)
 
 
-def _copy(
-    sources: list[Tensor], targets: list[Tensor]
-) -> tuple[Callable[[], None], float, list[tuple[Tensor, bool]]]:
+def _copy(sources: list[Tensor], targets: list[Tensor]) -> tuple[Callable[[], None], float, list[Touch]]:
     """A function that makes the copies, how long they take, and what they touch."""
     pairs = [(raw(source), raw(target)) for source, target in zip(sources, targets, strict=True)]
 

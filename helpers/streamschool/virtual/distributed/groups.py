@@ -71,6 +71,8 @@ class Groups:
                 raise RuntimeError("No backend type associated with device type cpu")
             with plain_torch():
                 real = original(group, *args, **kwargs)
+                if any(tensor.is_sparse for tensor in tensors):
+                    return real
                 plan = make_plan(group, *given)
             return self._models_of(group)[1].follow(plan, real)
 

@@ -10,10 +10,10 @@ from torch.futures import Future
 
 from streamschool.virtual import costs
 from streamschool.virtual.distributed.plans import Plan
-from streamschool.virtual.distributed.transport import Transport, in_memory_order
+from streamschool.virtual.distributed.transport import Transfer, Transport, in_memory_order
 from streamschool.virtual.futures import enqueued_future
 from streamschool.virtual.machine import Machine
-from streamschool.virtual.memory import device_of, raw
+from streamschool.virtual.memory import raw
 from streamschool.virtual.schedule import Task, Timeline
 
 WATCHDOG_PERIOD = 0.1  # seconds
@@ -79,17 +79,13 @@ class Nccl:
     def _launch(self, plans: list[Plan], asynchronous: bool, stream_name: str) -> NcclWork | None:
         machine = self._machine
         self._drop_finished_stashes()
-        devices = {device_of(tensor) for plan in plans for tensor in plan.tensors}
-        if len(devices) > 1:
-            raise ValueError("Expecting all tensors of a collective to be on the same device")
-        device = machine.check_device(next(iter(devices), None))
+        device = machine.check_device(plans[0].device)
         stream = machine.current_stream(device)
         if asynchronous:
             caller, stream = stream, self._stream(device, stream_name)
             machine.order(caller, stream, "collective")
         name = "+".join(dict.fromkeys(plan.name for plan in plans))
-        touched = [touch for plan in plans for touch in plan.touched]
-        machine.launch(stream, name, "collective", 0, self._kernel(plans), touched, external=True)
+        self._enqueue_kernel(stream, name, plans)
         if not asynchronous:
             if name == "barrier":
                 machine.synchronize(stream, "barrier")
@@ -106,15 +102,24 @@ class Nccl:
             self._streams[device, name] = self._machine.private_stream(device, name)
         return self._streams[device, name]
 
-    def _kernel(self, plans: list[Plan]) -> Callable[[float], Callable[[], float]]:
-        transfers = [(plan.over(raw), self._transport.next_tag(plan)) for plan in plans]
+    def _enqueue_kernel(self, stream: Timeline, name: str, plans: list[Plan]) -> None:
+        machine, transport = self._machine, self._transport
+        tagged = [(plan.over(raw), transport.next_tag(plan)) for plan in plans]
         duration = costs.transfer(sum(plan.nbytes for plan in plans))
+        transfers: list[Transfer] = []
 
         def start(now: float) -> Callable[[], float]:
-            arrivals = [self._transport.start(plan, tag, now) for plan, tag in transfers]
-            return lambda: max(arrive() for arrive in arrivals) + duration
+            transfers.extend(transport.start(plan, tag, now) for plan, tag in tagged)
+            return lambda: max(transfer.wait() for transfer in transfers) + duration
 
-        return start
+        def deliver() -> None:
+            for transfer in transfers:
+                transfer.deliver()
+
+        touched = [touch for plan in plans for touch in plan.touched]
+        kernel = machine.launch(stream, name, "collective", 0, start, touched, external=True)
+        # A poll can learn the kernel's end early. Its outputs still appear only when the clock gets there.
+        machine.schedule.submit(Task(stream, name, kernel.source, kernel.issued, run=deliver))
 
     def _drop_finished_stashes(self) -> None:
         """What the watchdog has seen finish is released by a later collective, waited for or not."""

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from streamschool.virtual.buffers import device_of
 from streamschool.virtual.errors import NotModelledError
 
 
@@ -39,6 +40,14 @@ class Plan:
     @property
     def is_point_to_point(self) -> bool:
         return self.name in ("send", "recv")
+
+    @property
+    def device(self) -> int | None:
+        """The virtual GPU of its tensors; None if they are on the CPU, or there are none."""
+        devices = set(map(device_of, self.tensors))
+        if len(devices) > 1:
+            raise ValueError("Expecting all tensors of a collective to be on the same device")
+        return next(iter(devices), None)
 
     @property
     def touched(self) -> list[tuple[Tensor, bool]]:

@@ -31,6 +31,23 @@ REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
+class Transfer:
+    """An exchange that has been posted."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self.arrival: Future[tuple[float, dict[int, Tensor]]] = Future()
+
+    def wait(self) -> float:
+        """Block until the peers' data is here, and say when the last of them started."""
+        return self.arrival.result()[0]
+
+    def deliver(self) -> None:
+        """Write the outputs, unless the exchange failed."""
+        if not self.arrival.exception():
+            _unpack(self._plan, self.arrival.result()[1])
+
+
 class Transport:
     """One group's connection. Each transfer has a thread, so that any number can wait for peers at once."""
 
@@ -47,29 +64,20 @@ class Transport:
         direction = 0 if not route else 1 if route[0] < route[1] else 2
         return FIRST_TAG + 3 * self._issued[route] + direction
 
-    def start(self, plan: Plan, tag: int, now: float) -> Callable[[], float]:
-        """Read the inputs and post them.
-
-        The function returned waits for the peers, writes the outputs and says when the last peer started.
-        """
+    def start(self, plan: Plan, tag: int, now: float) -> Transfer:
+        """Read the inputs and post them."""
         outgoing = {peer: _pack([t for to, t in plan.sends if to == peer]) for peer in plan.peers}
-        arrival: Future[tuple[float, dict[int, Tensor]]] = Future()
+        transfer = Transfer(plan)
 
         def exchange() -> None:
             try:
                 with plain_torch():
-                    arrival.set_result(self._exchange(plan, outgoing, tag, now))
+                    transfer.arrival.set_result(self._exchange(plan, outgoing, tag, now))
             except Exception as error:
-                arrival.set_exception(self._explain(plan, error))
-
-        @functools.cache
-        def finish() -> float:
-            last_start, incoming = arrival.result()
-            _unpack(plan, incoming)
-            return last_start
+                transfer.arrival.set_exception(self._explain(plan, error))
 
         threading.Thread(target=exchange, name=f"virtual {plan.name}", daemon=True).start()
-        return finish
+        return transfer
 
     def _explain(self, plan: Plan, error: Exception) -> Exception:
         call = f"rank {self._rank}'s {plan.name}"
