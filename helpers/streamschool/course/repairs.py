@@ -25,16 +25,20 @@ def trial(program: Callable[[torch.Tensor], torch.Tensor]) -> Report:
 def assert_repaired(
     report: Report, expected: object, overlap: tuple[Selector, Selector] | None, host_may_wait: bool = False
 ) -> None:
-    """Fail, saying why, unless the value is right, nothing races, and the two kinds of work still overlap."""
+    """Fail, saying why, unless the value is right, nothing races, and (work, transfers) still overlap."""
     assert report.result == expected, f"The result is {report.result}, and should be {expected}."
     assert not report.findings, f"The value is right, but only by luck.\n{report.findings[0]}"
     if stall := None if host_may_wait else first_stall(report):
         raise AssertionError(
             f"That is correct, but the host blocks at {stall} while it still has work to enqueue."
         )
-    assert overlap is None or report.may_overlap(*overlap), (
-        "That is correct, but work that used to run side by side now takes turns."
-    )
+    if overlap:
+        work, transfers = map(report.ops, overlap)
+        hidden = sum(any(report.order.concurrent(one, op) for op in work) for one in transfers)
+        # In a loop, the first or the last transfer has no work to hide behind.
+        assert hidden >= max(1, len(transfers) - 1), (
+            "That is correct, but work that could run side by side now takes turns."
+        )
 
 
 def first_stall(report: Report) -> str | None:
