@@ -1,4 +1,4 @@
-"""The C++ bindings beneath `torch.cuda` and `torch.accelerator`, as patches that put a runtime in their place.
+"""Patches that put a runtime in the place of the C++ bindings of `torch.cuda` and `torch.accelerator`.
 
 Replacing these, and not the public functions above them, also serves names that were imported earlier. Most
 do not exist in a CPU-only build.

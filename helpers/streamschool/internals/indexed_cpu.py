@@ -1,6 +1,6 @@
 """CPU tensors whose device has an index, such as `cpu:64`.
 
-torch's factories drop that index, but everything else keeps it and treats it as another device: `.to()` copies,
+torch's factories drop that index, but everything else treats it as another device: `.to()` copies,
 autograd moves gradients, and `zeros(x.options())` in C++ asks for it again. Virtual GPUs hide behind it.
 """
 

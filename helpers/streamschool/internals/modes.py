@@ -38,6 +38,10 @@ def has_own_dispatch(tensor_type: type[torch.Tensor]) -> bool:
     return tensor_type.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def generator_id(generator: torch.Generator) -> int:
+    return generator._cdata  # type: ignore[attr-defined]
+
+
 def no_function_modes() -> AbstractContextManager[Any]:
     return torch._C.DisableTorchFunction()
 

@@ -89,6 +89,7 @@ class HostBuffer:
 
     address: int
     pinned: bool = False
+    in_collective: bool = False  # a worker thread has been given it
 
 
 _host_addresses = itertools.count(1 << 60, 1 << 40)

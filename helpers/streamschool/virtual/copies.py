@@ -17,12 +17,12 @@ def copy(machine: Machine, target: torch.Tensor, source: torch.Tensor, non_block
     written, read = raw(target), raw(source)
     if read.shape != written.shape:
         read = read.expand(written.shape)
-    if any(stride == 0 and size > 1 for size, stride in zip(written.shape, written.stride(), strict=True)):
-        raise RuntimeError(
-            "unsupported operation: more than one element of the written-to tensor refers to a single memory location"
-        )
     if not written.numel():
         return
+    if any(stride == 0 and size > 1 for size, stride in zip(written.shape, written.stride(), strict=True)):
+        raise RuntimeError(
+            "more than one element of the written-to tensor refers to a single memory location"
+        )
     stream = machine.current_stream(into if out_of is None else out_of)
     duration = costs.kernel(2 * written.nbytes) if into == out_of else costs.transfer(written.nbytes)
 
@@ -58,7 +58,7 @@ def touch_on_host(machine: Machine, name: str, touched: Sequence[Touch]) -> None
     shared = [
         (tensor, writes)
         for tensor, writes in touched
-        if isinstance(tag_of(tensor), HostBuffer) and is_pinned(tensor)
+        if isinstance(tag := tag_of(tensor), HostBuffer) and (tag.pinned or tag.in_collective)
     ]
     if shared:
         machine.launch(machine.host, name, "compute", costs.CALL, None, shared)

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
+from streamschool.internals.modes import generator_id
 from streamschool.virtual.buffers import CUDA_DEVICES
 
 _CpuGenerator = torch.Generator
+_generators: WeakValueDictionary[int, torch.Generator] = WeakValueDictionary()
 
 
 class Generator(_CpuGenerator):
@@ -19,6 +22,7 @@ class Generator(_CpuGenerator):
     def on(cls, device: int) -> "Generator":
         generator = cls()
         generator._device = CUDA_DEVICES[device]
+        _generators[generator_id(generator)] = generator
         return generator
 
     @property
@@ -27,7 +31,9 @@ class Generator(_CpuGenerator):
 
 
 def generator_in(args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Generator | None:
-    return next((value for value in (*args, *kwargs.values()) if isinstance(value, _CpuGenerator)), None)
+    """The dispatcher hands over a new Python object, which does not know that it is virtual."""
+    found = next((value for value in (*args, *kwargs.values()) if isinstance(value, _CpuGenerator)), None)
+    return found and _generators.get(generator_id(found), found)
 
 
 def check_generator(generator: torch.Generator | None, device_type: str) -> None:

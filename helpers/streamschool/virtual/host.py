@@ -9,6 +9,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import FrameType
 from typing import Any
 
+from streamschool.internals.autocast import cuda_autocast_for_all_tensors
 from streamschool.internals.cuda_bindings import LAZY_PACKAGES
 from streamschool.internals.modes import has_function_mode
 from streamschool.virtual import costs
@@ -24,7 +25,7 @@ _LIBRARIES = frozenset({"streamschool", *sys.stdlib_module_names})
 @contextmanager
 def intercepting() -> Iterator[None]:
     """Route this thread's torch calls to the virtual GPUs."""
-    with TensorMode(), OperatorMode():
+    with TensorMode(), OperatorMode(), cuda_autocast_for_all_tensors():
         yield
 
 

@@ -21,8 +21,9 @@ _CPU = torch.device("cpu")
 _NUMBERS = frozenset({int, float, complex})
 _KEPT_OUTCOMES = 4096
 _ANY_NUMBERS = re.compile(r"_foreach_\w+|_fused_(adamw?|sgd|adagrad)_|fill_|scalar_tensor")
-_NEEDS_VALUES = frozenset(
-    ["_pack_padded_sequence", "_linalg_check_errors", "_unique", "_unique2", "unique_dim", "unique_consecutive", "histogram", "linalg_eig", "_linalg_eigvals"]
+_NEEDS_VALUES = re.compile(
+    r"_pack_padded_sequence|_linalg_check_errors|_?unique\w*|histogram|_?linalg_eig(vals)?|cholesky"
+    r"|_?segment_reduce(_backward)?"
 )
 TAKES_CPU_TENSORS = frozenset({"_pack_padded_sequence"})
 
@@ -50,7 +51,7 @@ def kernel_of(func: OpOverload) -> Kernel:
         is_custom=schema.namespace not in ("aten", "prims"),
         is_random=torch.Tag.nondeterministic_seeded in tags,
         any_numbers=torch.Tag.pointwise in tags or bool(_ANY_NUMBERS.fullmatch(schema.name)),
-        needs_values=schema.name in _NEEDS_VALUES
+        needs_values=bool(_NEEDS_VALUES.fullmatch(schema.name))
         or bool(tags & {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}),
     )
 

@@ -76,6 +76,16 @@ class Machine:
             )
         )
 
+    @contextmanager
+    def borrowed_stream(self, device: int, name: str, priority: int = 0) -> Iterator[Timeline]:
+        """The next pool stream. If a trace first meets it inside the block, its lane is called `name`."""
+        stream = self.pool_stream(device, priority)
+        usual, stream.name = stream.name, name
+        try:
+            yield stream
+        finally:
+            stream.name = usual
+
     def private_stream(self, device: int, name: str) -> Timeline:
         """A stream that is in no pool."""
         return self._add_stream(Timeline(name, device, id=(len(self.streams) + 1) << 10))

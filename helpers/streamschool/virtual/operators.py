@@ -22,7 +22,7 @@ Keywords = dict[str, Any]
 Handler = Callable[[Machine, Kernel, Arguments, Keywords], Any]
 
 HOST = -1
-_CPU = torch.device("cpu")
+_META = torch.device("meta")
 _MASKS = (torch.bool, torch.uint8)
 _ONLY_HOST = frozenset({HOST})
 
@@ -108,8 +108,8 @@ def _launch(machine: Machine, kernel: Kernel, args: Arguments, kwargs: Keywords,
             f"{names[0]} and {names[1]}! (in {name})"
         )
     device = places.pop()
-    if device is None:  # such as zeros_like(virtual, device="cpu")
-        return _on_stand_ins(kernel, args, kwargs)
+    if device is None:  # such as rand_like(virtual, device="cpu")
+        return _elsewhere(kernel, args, kwargs, kwargs["device"])
     return launch(machine, kernel, args, kwargs, device, waits or (kernel.needs_values and name != "index"))
 
 
@@ -129,25 +129,38 @@ def _one_by_one(machine: Machine, kernel: Kernel, args: Arguments, kwargs: Keywo
     return [result[0] for result in results] if kernel.operator.results else None
 
 
-def _on_stand_ins(kernel: Kernel, args: Arguments, kwargs: Keywords) -> torch.Tensor:
-    """Run a factory on the CPU. It takes only a shape and a dtype from its tensor."""
-    if args and isinstance(args[0], torch.Tensor):
-        args = (torch.empty_strided(args[0].shape, args[0].stride(), dtype=args[0].dtype), *args[1:])
-    device = kwargs.get("device") or _CPU
-    return kernel.func(*args, **kwargs | {"device": _CPU if device.type == "cpu" else device})
+def _elsewhere(kernel: Kernel, args: Arguments, kwargs: Keywords, device: torch.device) -> torch.Tensor:
+    """Run a factory for a real device. It takes only a shape and a dtype from its tensor."""
+    if isinstance(args[0], torch.Tensor):
+        args = (raw(args[0]), *args[1:])
+    return kernel.func(*args, **kwargs | {"device": device})
 
 
 def _factory(machine: Machine, kernel: Kernel, args: Arguments, kwargs: Keywords) -> Any:
-    """`empty` and its kin, which launch nothing."""
+    """`empty`, which launches nothing, and the fills. They need no rehearsal, which would touch memory."""
+    name = kernel.operator.name
     if "out" in kwargs:
-        return _resize(machine, kernel, (kwargs["out"], args[0]), {})
-    device, like = _target(args[0], kwargs), _on_stand_ins(kernel, args, kwargs)
+        is_empty = "empty" in name
+        return (
+            _resize(machine, kernel, (kwargs["out"], args[0]), {})
+            if is_empty
+            else _launch(machine, kernel, args, kwargs)
+        )
+    device = _target(args[0], kwargs)
+    like = _elsewhere(kernel, args, kwargs, kwargs["device"] if device is None else _META)
     if device is None:
         return like
     if like.layout != torch.strided:
         raise NotModelledError("sparse tensors")
-    machine.spend(costs.CALL)
-    return machine.memory.empty(device, layout_of(like))
+    tensor = machine.memory.empty(device, layout_of(like))
+    if "empty" in name:
+        machine.spend(costs.CALL)
+        return tensor
+    value = args[-1] if "full" in name else int("ones" in name)
+    torch.scalar_tensor(value, dtype=like.dtype)  # which raises now if the value is out of range
+    run, duration = partial(raw(tensor).fill_, value), costs.kernel(tensor.nbytes)
+    machine.launch(machine.current_stream(device), name, "compute", duration, run, [(tensor, True)])
+    return tensor
 
 
 def _to_copy(machine: Machine, kernel: Kernel, args: Arguments, kwargs: Keywords) -> torch.Tensor:
@@ -157,11 +170,11 @@ def _to_copy(machine: Machine, kernel: Kernel, args: Arguments, kwargs: Keywords
     if source.is_meta:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
     options = {"dtype": kwargs.get("dtype"), "memory_format": kwargs.get("memory_format")}
-    target = torch.empty_like(raw(source), device=kwargs.get("device") if device is None else _CPU, **options)
-    if target.is_meta:
-        return target
+    target = torch.empty_like(raw(source), device=kwargs["device"] if device is None else _META, **options)
     if device is not None:
         target = machine.memory.empty(device, layout_of(target))
+    elif target.is_meta:
+        return target
     elif non_blocking:
         pinned(target.zero_())
     copy(machine, target, source, non_blocking, kernel.operator.name)
@@ -211,6 +224,25 @@ def _put_by_mask(machine: Machine, kernel: Kernel, args: Arguments, kwargs: Keyw
     return _launch(machine, kernel, (tensor, expanded, values, *rest), kwargs)
 
 
+def _repeat_interleave(machine: Machine, kernel: Kernel, args: Arguments, kwargs: Keywords) -> torch.Tensor:
+    """The host need not wait if it is told the size."""
+    repeats, size = args[0], kwargs.get("output_size")
+    if size is None:
+        return _launch(machine, kernel, args, kwargs)
+    device, counts = device_of(repeats) or 0, raw(repeats)
+    result = machine.memory.empty(device, (repeats.dtype, (size,), (1,)))
+    target, touched = raw(result), [(repeats, False), (result, True)]
+    machine.launch(
+        machine.current_stream(device),
+        kernel.operator.name,
+        "compute",
+        costs.kernel(result.nbytes),
+        lambda: target.copy_(kernel.func(counts, **kwargs)),
+        touched,
+    )
+    return result
+
+
 def _resize(machine: Machine, kernel: Kernel, args: Arguments, kwargs: Keywords) -> torch.Tensor:
     tensor, shape = args[0], args[1].shape if isinstance(args[1], torch.Tensor) else args[1]
     if tuple(shape) != tensor.shape or kwargs:
@@ -234,9 +266,13 @@ def _refuse(what: str, *call: Any) -> None:
 
 
 _HANDLERS: dict[str, Handler] = {
-    **dict.fromkeys(
-        ["empty", "empty_strided", "empty_permuted", "empty_like", "new_empty", "new_empty_strided"], _factory
-    ),
+    **{
+        form.format(fill): _factory
+        for fill in ("empty", "zeros", "ones", "full")
+        for form in ("{}", "{}_like", "new_{}")
+    },
+    **dict.fromkeys(["empty_strided", "empty_permuted", "new_empty_strided"], _factory),
+    "repeat_interleave": _repeat_interleave,
     **dict.fromkeys(["index", "index_put", "index_put_", "_index_put_impl_"], _index),
     "_to_copy": _to_copy,
     "copy_": _copy,

@@ -106,6 +106,7 @@ def cuda_patches(machine: Machine) -> Iterator[Patch]:
     yield torch.backends.cudnn, "is_acceptable", lambda tensor: False
     for real, virtual in ((torch.cuda.Stream, Stream), (torch.cuda.Event, Event)):
         yield real, "__new__", staticmethod(_constructor(real, virtual))
+    yield torch.cuda.Stream, "priority_range", staticmethod(Stream.priority_range)
     yield torch, "Stream", _AnyStream
     yield torch, "Event", _AnyEvent
     yield torch, "Generator", _AnyGenerator

@@ -7,6 +7,7 @@ from random import Random
 from streamschool.internals.cuda_bindings import device_count_patch, no_script_fusion
 from streamschool.trace.log import Log
 from streamschool.virtual import distributed, futures
+from streamschool.virtual.autocast import autocast_on_demand
 from streamschool.virtual.backward import backward_patches
 from streamschool.virtual.buffers import MAX_DEVICES
 from streamschool.virtual.event_queues import Policy, QueuePerStream
@@ -17,6 +18,7 @@ from streamschool.virtual.refusals import refusal_patches
 from streamschool.virtual.runtime import cuda_patches
 from streamschool.virtual.storages import storage_patches
 from streamschool.virtual.tracer import Tracer
+from streamschool.virtual.workers import workers_of
 
 CAPACITY = 8 << 30
 
@@ -60,6 +62,7 @@ def _running(machine: Machine) -> Iterator[None]:
         stack.enter_context(patched(refusal_patches()))
         stack.enter_context(pristine_imports())
         stack.enter_context(no_script_fusion())
+        stack.enter_context(autocast_on_demand())
         stack.enter_context(intercepting())
         stack.enter_context(futures.installed())
         stack.enter_context(distributed.installed(machine))
@@ -75,6 +78,7 @@ def _settling(machine: Machine) -> Iterator[None]:
     except BaseException:
         machine.settle(peers=False)
         raise
+    workers_of(machine).run_all()
     machine.settle(peers=True)
     if not machine.fault_reported:
         machine.raise_fault()

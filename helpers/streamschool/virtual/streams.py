@@ -161,7 +161,7 @@ class Event(_BaseEvent):
         machine, timeline = _checked(self).machine, _or_current(stream)
         if self.mark and self.mark.timeline.device != timeline.device:
             raise RuntimeError(
-                f"Event device {self.mark.timeline.device} does not match recording stream's device {timeline.device}."
+                f"Event device {self.device} does not match recording stream's device cuda:{timeline.device}."
             )
         self.mark = machine.mark(timeline, "event.record")
         self.cuda_event = self.cuda_event or next(_event_ids)

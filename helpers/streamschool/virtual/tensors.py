@@ -124,10 +124,26 @@ def _from_data(func: Any, /, *args: Any, **kwargs: Any) -> Tensor:
 
 
 @_when_virtual(Tensor.new)
-def _new(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if args and isinstance(args[0], (list, tuple)) and not isinstance(args[0], torch.Size):
-        return torch.tensor(args[0], dtype=tensor.dtype, device="cpu").to(tensor.device)
-    return tensor.new(*args)
+def _new(tensor: Tensor, *args: Any, device: Any = None) -> Tensor:
+    if all(isinstance(size, (int, torch.Size)) for size in args):
+        return tensor.new_empty(*args or [0])
+    if isinstance(args[0], Tensor):
+        return args[0].view_as(args[0])
+    return torch.tensor(*args, dtype=tensor.dtype, device="cpu").to(tensor.device)
+
+
+@_handles(torch.nn.functional.one_hot)
+def _one_hot(func: Any, tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """On the CPU it looks at the values, which would make the host wait."""
+    if _index(tensor) is None or num_classes == -1 or tensor.dtype != torch.int64:
+        return func(tensor, num_classes)
+    return tensor.new_zeros(*tensor.shape, num_classes).scatter_(-1, tensor.unsqueeze(-1), 1)
+
+
+@_when_virtual(torch.unravel_index)
+def _unravel_index(indices: Tensor, shape: Any) -> tuple[Tensor, ...]:
+    """It calls `torch.tensor` where this mode is off."""
+    return tuple(part.to(indices.device) for part in torch.unravel_index(indices.cpu(), shape))
 
 
 @_handles(Tensor.to)

@@ -50,7 +50,7 @@ class Tracer:
     def add_block_step(
         self, step_type: type[Step], block: Block, stream: Timeline, host: Timeline, source: Source | None
     ) -> None:
-        """An `Alloc`, `RecordStream` or `Free`. An older block gets an `Alloc` that is not among the steps."""
+        """An `Alloc`, `RecordStream` or `Free`. An older block gets an `Alloc` outside the steps."""
         now = host.time - self.origin
         common: dict[str, Any] = {"host": self.lane(host), "issued": now, "start": now, "end": now}
         if block not in self._blocks:
