@@ -2,8 +2,8 @@
 
     python benchmarks/pictures.py
 
-A redraw runs from the change of a control's value to the new PNG's being handed to the widget. It includes the
-simulation behind the picture, and leaves out the browser.
+A redraw runs from the change of a control's value to the new PNG's being handed to the widget. It includes
+the simulation behind the picture, and leaves out the browser.
 """
 
 import statistics

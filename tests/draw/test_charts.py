@@ -44,6 +44,15 @@ def test_a_narrow_logarithmic_axis_still_has_ticks():
     assert {"3", "4"} <= set(texts(picture))
 
 
+def test_a_long_line_keeps_a_spike_between_pixels():
+    def line(spike):
+        ys = np.zeros(50_000)
+        ys[[0, 20_001]] = 1, spike
+        return draw.lines({"a": (range(50_000), ys)}, title="", x="x", y="y", label=LABEL).png
+
+    assert line(0.5) != line(0)
+
+
 def test_memory_keeps_a_spike_between_pixels():
     def run(spike):
         return [Memory(i / 1e4, "cuda:0", 1 << 20, spike * (i == 5001), 1 << 30) for i in range(10_000)]

@@ -158,7 +158,10 @@ def test_the_least_busy_of_many_streams_share_a_row_but_a_marked_one_keeps_its_o
 def test_memory_appears_where_some_is_pending_or_on_request():
     program = Program()
     program.op("default", "mm", 1e-3)
+    program.now = 1e-3
+    program.sample(1 << 20, 512, 2 << 20)  # for an instant
     program.sample(1 << 20, 0, 2 << 20)
+    program.op("default", "mm", 1e-3)
     assert "pending" not in texts(draw.timeline(program.trace))
     assert "2 MiB" in texts(draw.timeline(program.trace, memory=True))
     program.free("default")

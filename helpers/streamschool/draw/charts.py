@@ -62,11 +62,7 @@ def _quartiles(samples: ArrayLike) -> np.ndarray:
     """The first quartile, median and third quartile; NaN where there are no samples."""
     values = np.asarray(samples, float).ravel()
     values = values[np.isfinite(values)]
-    return (
-        np.percentile(values, [25, 50, 75])
-        if len(values) > 1
-        else np.full(3, values[0] if len(values) else np.nan)
-    )
+    return np.percentile(values, [25, 50, 75]) if len(values) else np.full(3, np.nan)
 
 
 def _draw_x_axis(sheet: Sheet, rect: Rect, scale: Scale, name: str, base: int = 10) -> None:
@@ -95,7 +91,7 @@ def bars(
     if not stats:
         raise ValueError("bars() was given no values to draw")
     groups = list(dict.fromkeys(group for _, group in stats))
-    stats = {key: quartiles for key, quartiles in stats.items() if not np.isnan(quartiles[1])}
+    stats = {key: quartiles for key, quartiles in stats.items() if np.isfinite(quartiles[1])}
     colours = {name: theme.SERIES[i % len(theme.SERIES)] for i, name in enumerate(series)}
     thickness = 16 if grouped else 20
     legend = {str(name): colours[name] for name in series if grouped}
@@ -175,11 +171,11 @@ def lines(
         if not curve.size:
             continue
         at, (low, median, high), colour = across(curve[0]), up(curve[1:]), colours[name]
-        sheet.shape(
-            np.column_stack([[*at, *at[::-1]], [*low, *high[::-1]]]), theme.tint(colour, 0.22), layer=0
-        )
+        if (low != high).any():
+            band = np.column_stack([np.r_[at, at[::-1]], np.r_[low, high[::-1]]])
+            sheet.shape(band, theme.tint(colour, 0.22), layer=0)
         if name not in dots:
-            sheet.line(np.column_stack([at, median]), colour, *((1.5, "dashed") if name in dashed else (2,)))
+            sheet.line(_outline(at, median), colour, *((1.5, "dashed") if name in dashed else (2,)))
         if name in dots or (name not in dashed and len(at) <= 24):
             for point in zip(at, median, strict=True):
                 sheet.dot(*point, 3.2, colour)
@@ -197,9 +193,22 @@ def _curve(name: str, xs: Sequence[float], ys: Sequence[ArrayLike]) -> np.ndarra
     """Rows of x and of y's quartiles, in order of x, without the points that have no value."""
     if len(xs) != len(ys):
         raise ValueError(f"series {name!r} has {len(xs)} values of x but {len(ys)} of y")
-    curve = np.array([(at, *_quartiles(samples)) for at, samples in zip(xs, ys, strict=True)]).reshape(-1, 4)
+    plain = all(isinstance(value, int | float | np.number) for value in ys)
+    quartiles = np.array([ys] * 3, float).T if plain else np.array([_quartiles(samples) for samples in ys])
+    curve = np.column_stack([xs, quartiles])
     curve = curve[np.isfinite(curve).all(axis=1)]
     return curve[np.argsort(curve[:, 0], kind="stable")].T
+
+
+def _outline(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The points of a line; of a very long one, only the lowest and highest in each column of pixels."""
+    if len(x) > 4 * theme.WIDTH:
+        first = np.unique(x.round(), return_index=True)[1]
+        x, y = (
+            x[first].repeat(2),
+            np.ravel([np.minimum.reduceat(y, first), np.maximum.reduceat(y, first)], "F"),
+        )
+    return np.column_stack([x, y])
 
 
 def _colours(names: Sequence[str], dashed: Collection[str]) -> dict[str, str]:

@@ -79,8 +79,11 @@ class Painter:
         middle, here = top + BAR / 2, lanes.row == row
         sheet.text(self.rect.left - 12, middle, lanes.names[row], align="right", room=self.rect.left - 24)
         sheet.line([(self.rect.left, middle), (self.rect.right, middle)], theme.RULE, layer=0)
-        for x in np.unique(np.round(self.issued[self.enqueued & (lanes.host_row == row)] * 2) / 2):
-            sheet.line([(x, top + 5), (x, top + BAR - 5)], theme.MUTED, 1.2)
+        if len(ticks := self.issued[self.enqueued & (lanes.host_row == row)]):
+            edges = np.arange(self.rect.left - 0.5, self.rect.right + 1)
+            sheet.columns(
+                edges, top + BAR - 5, (np.histogram(ticks, edges)[0] > 0) * (BAR - 10), theme.MUTED, 2
+            )
             self.kinds.add("enqueue")
         self._draw_bars(np.flatnonzero(here & self.to_come), top, theme.BAND, labelled=False)
         for kind, fill in FILLS.items():

@@ -42,7 +42,7 @@ def timeline(
     """Draw a lane for each host thread and stream. Named traces are stacked on one axis.
 
     marks: steps to point out, each with a note if this is a mapping.
-    memory: whether to plot memory beneath; by default, if any was ever pending.
+    memory: whether to plot memory beneath; by default, if some stays pending.
     by: by default "time", or "order" where device times were not taken.
     window: the part to show, in seconds.
     """
@@ -83,7 +83,7 @@ class Plan:
         if strays := [step for step in notes if not any(step in panel.index for panel in self.panels)]:
             raise ValueError(f"a marked step is in none of the traces: {strays[0]!r}")
         if memory is None:
-            memory = any(sample.pending for trace in self.traces for sample in trace.memory)
+            memory = any(map(_has_pending, self.traces))
         self.memory = [by_device(trace.memory) if memory else {} for trace in self.traces]
         self.source = source_of(*self.traces)
         self.height = FOOTER + sum(
@@ -175,6 +175,16 @@ class Plan:
         }
         remark = " ".join(text for text, applies in remarks.items() if applies)
         sheet.text(x, y + 18, remark, font=SMALL, colour=theme.MUTED)
+
+
+def _has_pending(trace: Trace) -> bool:
+    """Whether memory is pending for long enough to see. On real CUDA every free is, for an instant."""
+    if not any(sample.pending for sample in trace.memory):
+        return False
+    return any(
+        active[-1] > allocated[-1] or np.diff(time)[(active > allocated)[:-1]].sum() > 0.02 * time[-1]
+        for time, allocated, active, _ in by_device(trace.memory).values()
+    )
 
 
 def _choose_layout(traces: Sequence[Trace], by: str | None, window: tuple[float, float] | None) -> str:
