@@ -13,8 +13,10 @@ def flight_records(backend: str, with_frames: bool) -> list[dict[str, Any]]:
     """
     if with_frames:  # naming frames looks for that lazy module, whose import takes a second
         vars(torch).setdefault("_inductor", None)
-    c10d = torch._C._distributed_c10d
-    dump = c10d._dump_nccl_trace if backend == "nccl" else c10d._dump_fr_trace  # type: ignore[attr-defined]
+    if backend == "nccl":
+        dump = torch._C._distributed_c10d._dump_nccl_trace  # type: ignore[attr-defined]
+    else:
+        dump = torch._C._distributed_c10d._dump_fr_trace  # type: ignore[attr-defined]
     return pickle.loads(dump(includeStackTraces=with_frames)).get("entries", [])
 
 

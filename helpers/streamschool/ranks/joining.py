@@ -87,7 +87,8 @@ def _why_no_cuda() -> str | None:
 
 def adopt_surroundings(plan: Plan) -> None:
     """Look like a process that the kernel started just now, not like a copy of the server."""
-    os.environ.clear()
+    for name in os.environ.keys() - plan.environment.keys():
+        del os.environ[name]
     os.environ.update(plan.environment)
     tempfile.tempdir = None
     torch.default_generator.seed()

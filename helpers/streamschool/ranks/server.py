@@ -14,6 +14,7 @@ import socket
 import sys
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 
 FORK, PRELOAD_COMPILER = b"f", b"c"
 
@@ -22,6 +23,7 @@ def serve(requests: socket.socket, kernel: int) -> None:
     gc.disable()  # importing torch makes no garbage, and looking for some takes a fifth of the time
     import torch.multiprocessing
 
+    from streamschool.internals import flight_recorder, storages  # noqa: F401 (every rank needs them)
     from streamschool.ranks import worker
 
     def become_rank(lifeline: socket.socket, descriptors: list[int]) -> None:
@@ -64,9 +66,15 @@ def _end(rank: BaseProcess, lifeline: socket.socket) -> None:
         os.killpg(rank.pid, signal.SIGKILL)
     rank.kill()
     rank.join()
+    _forget(rank.pid)
     with lifeline, contextlib.suppress(OSError):
         lifeline.sendall(str(rank.exitcode).encode())
     rank.close()
+
+
+def _forget(pid: int) -> None:
+    """LLVM's OpenMP, which conda's torch uses, leaves a file behind unless a process exits normally."""
+    Path(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}").unlink(missing_ok=True)
 
 
 def main() -> None:
@@ -75,4 +83,5 @@ def main() -> None:
         serve(socket.socket(fileno=int(descriptor)), int(kernel))
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+    _forget(os.getpid())
     os._exit(0)

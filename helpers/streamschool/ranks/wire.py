@@ -26,6 +26,7 @@ from streamschool.ranks import state
 from streamschool.ranks.cells import display_name, remember_source
 
 _LENGTH = struct.Struct("Q")
+_MADV_POPULATE_WRITE = 23
 
 
 @dataclass
@@ -150,9 +151,9 @@ def _new_storage(nbytes: int) -> Any:
     import torch
 
     storage = torch.UntypedStorage(nbytes)
-    if nbytes >= 1 << 22 and hasattr(mmap, "MADV_HUGEPAGE"):  # page faults cost more than the copy itself
+    if nbytes >= 1 << 20 and sys.platform == "linux":  # faults, a page at a time, cost more than the copy
         start = ctypes.c_void_p(storage.data_ptr() & -mmap.PAGESIZE)
-        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(nbytes), mmap.MADV_HUGEPAGE)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(nbytes), _MADV_POPULATE_WRITE)
     return storage
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import faulthandler
-import importlib
 import os
 import pickle
 import resource
@@ -73,7 +72,6 @@ class Worker:
             return None
         directory, sys.path[:] = parcel.surroundings
         os.chdir(directory)
-        importlib.invalidate_caches()
         value, self.classes = wire.unpack(parcel)
         return value
 
