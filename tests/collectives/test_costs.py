@@ -5,11 +5,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from torch.profiler import ProfilerActivity, profile
 
 from streamschool import all_gather_many
 from streamschool.collectives import Workload, routes
+from streamschool.course.gather_costs import count_costs
 from streamschool.internals.sleep import busy
+from streamschool.internals.tracing import quiet_profile
 from streamschool.ranks import rank_device
 
 MIB = 2**20
@@ -21,9 +22,9 @@ def peak_bytes(call):
         before = torch.cuda.memory_allocated()
         call()
         return torch.cuda.max_memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    with quiet_profile(profile_memory=True) as profiler:
         call()
-    changes = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = [event for event in profiler.kineto_results.events() if event.name() == "[memory]"]
     changes.sort(key=lambda event: event.start_ns())
     return torch.tensor([0, *(event.nbytes() for event in changes)]).cumsum(0).max().item()
 
@@ -59,15 +60,12 @@ def test_nccl_makes_one_launch_and_on_own_cards_copies_no_large_tensor(ranks, ro
     def gather(rank, world_size):
         workload = Workload([MIB, 320, MIB, 960, 2 * MIB], torch.bfloat16, rank_device())
         assert workload.wrong_outputs(all_gather_many) == []
-        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-            extra = peak_bytes(lambda: all_gather_many(workload.shards, workload.outputs))
-            torch.cuda.synchronize()
-        return extra, sum(event.name.startswith("ncclDevKernel") for event in profiler.events())
+        return count_costs(all_gather_many, workload)
 
-    extra, kernels = ranks.run(gather)[0]
-    assert kernels == 1
+    costs = ranks.run(gather)[0]
+    assert costs["launches"] == 1
     if route == "nccl-own-cards":
-        assert extra == 2 * (320 + 960) * 2
+        assert costs["temporary bytes"] < 8192  # the two small tensors, and the unpacking kernel's table
 
 
 @pytest.mark.gpu
