@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
 
 from streamschool import Ranks
 from streamschool.checker import analyse
@@ -115,3 +116,9 @@ def races_after_each_wait(rank, world_size):
 def test_every_way_of_waiting_for_gloo_counts():
     with Ranks(2, device="cpu") as ranks:
         assert ranks.run(races_after_each_wait) == [dict.fromkeys(WAITS, 0) | {"nothing": 1}] * 2
+
+
+def test_operators_on_fake_tensors_are_left_alone():
+    with observed() as trace, FakeTensorMode():  # as DTensor does, inside FSDP2
+        assert (torch.ones(3) + 1).detach().shape == (3,)
+    assert names(trace) == []

@@ -8,6 +8,7 @@ from streamschool.trace.cuda.history import entries_by_address, memory_samples
 from streamschool.trace.cuda.signals import Call, Signal
 from streamschool.trace.cuda.times import add_times
 from streamschool.trace.cuda.translate import translate
+from streamschool.trace.cuda.writer import Launch
 from streamschool.trace.log import HOST, Log
 from streamschool.trace.model import Access, Lane, Memory, Op, Source, Wait
 
@@ -140,7 +141,7 @@ def test_a_gloo_collective_that_outlasts_the_run_is_still_a_write():
 def test_a_wait_lasts_until_the_kernel_before_its_mark_has_ended():
     log, call = Log(simulated=False, hardware=""), write(SIDE, returned=1.0)
     launches = translate([call, signal("stream_sync", lane=SIDE)._replace(time=2.0)], {}, log)
-    add_times(log.trace.steps, launches, [Kernel("fill", 7, 0, 100.5, 103.0, 105.0)], origin=100.0)
+    add_times(log.trace.steps, launches, [Kernel("fill", (0, 7), 100.5, 103.0, 105.0)], origin=100.0)
     [wait] = [step for step in log.trace.steps if isinstance(step, Wait)]
     assert (call.op.start, call.op.end, wait.start, wait.end) == (3.0, 5.0, 2.0, 5.0)
 
@@ -164,3 +165,15 @@ def test_memory_is_pending_only_after_a_deferred_free():
         (0, 512),
         (0, 0),
     ]
+
+
+def test_kernels_go_to_their_own_stream_while_a_worker_is_launching():
+    main, worker = write(MAIN).op, write(COMM).op
+    launches = [Launch(main, 1.0, 3.0), Launch(worker, 1.5, 9.0)]
+    add_times(
+        [main, worker],
+        launches,
+        [Kernel("", (0, 7), 2.0, 4.0, 5.0), Kernel("", (0, 9), 8.0, 10.0, 11.0)],
+        0.0,
+    )
+    assert (main.start, worker.start) == (4.0, 10.0)

@@ -63,6 +63,11 @@ def current_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
 
+def is_faking() -> bool:
+    """Whether operators only compute shapes, as they do while DTensor plans one."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -135,8 +140,7 @@ class Kernel(NamedTuple):
     """A kernel or copy. Times are in seconds since the epoch."""
 
     name: str
-    stream: int  # the profiler's own number for it
-    thread: int
+    stream: tuple[int, int]  # its device, and the profiler's own number for it
     launched: float
     start: float
     end: float
@@ -157,18 +161,15 @@ def profiled_kernels() -> Iterator[list[Kernel]]:
         with profile:
             yield kernels
     finally:
-        events = profile.kineto_results.events() if profile.kineto_results else []
-        on_gpu = torch.autograd.DeviceType.CUDA
-        launches = {
-            event.correlation_id(): event
-            for event in events
-            if event.device_type() != on_gpu and event.name().startswith("cu")
-        }  # type: ignore[attr-defined]
-        for event in events:
-            if event.device_type() == on_gpu and (launch := launches.get(event.correlation_id())):  # type: ignore[attr-defined]
+        events: list[Any] = profile.kineto_results.events() if profile.kineto_results else []
+        on_gpu = [event for event in events if event.device_type() == torch.autograd.DeviceType.CUDA]
+        on_host = [event for event in events if event.device_type() == torch.autograd.DeviceType.CPU]
+        calls = {event.correlation_id(): event for event in on_host if event.name().startswith("cu")}
+        for event in on_gpu:
+            if launch := calls.get(event.correlation_id()):
                 times = (ns / 1e9 for ns in (launch.start_ns(), event.start_ns(), event.end_ns()))
                 kernels.append(
-                    Kernel(event.name(), event.device_resource_id(), launch.device_resource_id(), *times)
+                    Kernel(event.name(), (event.device_index(), event.device_resource_id()), *times)
                 )
 
 

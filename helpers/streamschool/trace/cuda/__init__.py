@@ -35,12 +35,12 @@ def recording_cuda(log: Log, *, times: bool) -> Iterator[None]:
     if times and tracing.profiler_is_running():
         raise RuntimeError("record takes device times from torch.profiler, which is already running")
     torch.cuda.init()
-    before = [_memory_now(device) for device in range(torch.cuda.device_count())]
-    for sample in before:
-        if sample.reserved:  # else the device may have no context, and should not get one
-            torch.cuda.synchronize(sample.device)
+    devices = range(torch.cuda.device_count())
+    for device in filter(torch.cuda.memory_reserved, devices):  # the others should not be given a context
+        torch.cuda.synchronize(device)
     observer = Observer(log)
     history: list[list[Action]] = []
+    before: list[Memory] = []
     kernels: list[tracing.Kernel] = []
     _running.append(observer)
     try:
@@ -48,6 +48,7 @@ def recording_cuda(log: Log, *, times: bool) -> Iterator[None]:
             if times:
                 kernels = stack.enter_context(tracing.profiled_kernels())
             history = stack.enter_context(tracing.allocator_history())
+            before = [_memory_now(device) for device in devices] if times else []
             stack.enter_context(tracing.gpu_callbacks(observer.callbacks()))
             stack.enter_context(wrapped(observer))
             stack.enter_context(observer.following())

@@ -73,7 +73,7 @@ class Gloo:
         """Collectives that nobody waited for will still be copied back."""
         for lane, staged in self._staged.items():
             while staged:
-                worker = self._writer.log.lane("late worker", "cpu", "worker thread")
+                worker = self._writer.log.lane("late worker", "cpu", "Gloo worker")
                 self._copy_back(_at(staged[0][0].op, lane)._replace(host=worker))
 
     def _copy_back(self, record: Signal) -> None:

@@ -65,7 +65,7 @@ def memory_samples(first: Memory, actions: list[Action], origin: float) -> list[
         elif name == "free_requested":
             allocated, pending = allocated - size, pending + size
         elif name == "free_completed":
-            pending -= size
+            pending = max(pending - size, 0)
         elif name.startswith("segment_"):
             reserved += -size if name in _RELEASES else size
         if name != "free_requested" or not _completes(action, following):

@@ -74,9 +74,7 @@ class Observer(tracing.Mode):
             is_pythons = any(
                 known.ident == ident and not known.name.startswith("Dummy") for known in threading.enumerate()
             )
-            self._threads[ident] = Thread(
-                HOST if is_pythons else self.log.lane(ident, "cpu", "worker thread")
-            )
+            self._threads[ident] = Thread(HOST if is_pythons else self.log.lane(ident, "cpu", "Gloo worker"))
         return self._threads[ident]
 
     @contextmanager
@@ -100,6 +98,9 @@ class Observer(tracing.Mode):
             )
         return self._streams[key]
 
+    def current_stream(self, device: int) -> Lane:
+        return self.stream(device, tracing.current_stream(device))
+
     # Signals
 
     def signal(self, what: What, subject: Any, lane: Lane | None, via: str) -> None:
@@ -122,6 +123,8 @@ class Observer(tracing.Mode):
 
     def _on_cuda_call(self, what: What, event: int | None, stream: int = 0) -> None:
         thread = self.thread()
+        if thread.via == "print":  # which synchronises dozens of times; its wrapper notes one
+            return
         if thread.host is HOST and not thread.followed:
             self.log.unseen("the operators of a thread that was already running when the recording began")
         via = thread.via or _via(sys._getframe(1).f_back) or _VIA_OF_CALLBACK.get(what, "synchronize")
@@ -142,10 +145,10 @@ class Observer(tracing.Mode):
         self, func: OpOverload, types: Sequence[type], args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if not self.active or tracing.is_faking():
+            return func(*args, **kwargs)
         if types and any(kind is not torch.Tensor for kind in types):
             return NotImplemented  # a subclass such as DTensor first turns it into plain operators
-        if not self.active:
-            return func(*args, **kwargs)
         if not isinstance(func, OpOverload):
             self.log.unseen(f"the operators inside {func.name()}")
             return func(*args, **kwargs)
@@ -187,7 +190,7 @@ class Observer(tracing.Mode):
         on_stream, on_host, blocks, first = self._accesses(touched, kind)
         device, host, issued = max(device, first), thread.host, issued - self.origin
         if device >= 0:
-            lane = self.stream(device, tracing.current_stream(device))
+            lane = self.current_stream(device)
             op = Op(
                 lane=lane, host=host, source=source, issued=issued, name=name, kind=kind, accesses=on_stream
             )
@@ -245,11 +248,7 @@ class Observer(tracing.Mode):
         where = (touched[0][0] if touched else named["tensor"]).device
         backend, thread = tracing.backend_name(named["process_group"], where), self.thread()
         on_stream, on_host, blocks, _ = self._accesses(touched, "collective")
-        lane = (
-            self.stream(where.index, tracing.current_stream(where.index))
-            if where.type == "cuda"
-            else thread.host
-        )
+        lane = self.current_stream(where.index) if where.type == "cuda" else thread.host
         issued = time.time() - self.origin
         op = Op(
             lane=lane,

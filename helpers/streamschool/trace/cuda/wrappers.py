@@ -106,12 +106,16 @@ def _query_stream(observer: Observer, original: Original, stream: torch.cuda.Str
 def _read(
     observer: Observer, original: Original, tensor: torch.Tensor, *args: Any, name: str, **kwargs: Any
 ) -> Any:
-    # Copies from a GPU are operators, except while printing.
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-    if is_plain and (tensor.is_cpu or name == "print") and observer.thread().via != "print":
-        observer.note(name, "compute", [(tensor, False)], time.time(), [])
+    if not is_plain or observer.thread().via == "print" or not (tensor.is_cpu or name == "print"):
+        return original(tensor, *args, **kwargs)  # copies from a GPU are operators, except while printing
+    issued = time.time()
     with _within(observer, name):
-        return original(tensor, *args, **kwargs)
+        result = original(tensor, *args, **kwargs)
+    observer.note(name, "copy" if tensor.is_cuda else "compute", [(tensor, False)], issued, [])
+    if tensor.is_cuda and tensor.numel():
+        observer.signal("stream_sync", None, observer.current_stream(tensor.get_device()), name)
+    return result
 
 
 def _numpy(observer: Observer, original: Original, tensor: torch.Tensor, **kwargs: Any) -> Any:
