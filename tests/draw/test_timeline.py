@@ -152,7 +152,13 @@ def test_a_crowd_of_kernels_shows_how_busy_the_stream_was():
 
 def test_the_least_busy_of_many_streams_share_a_row_but_a_marked_one_keeps_its_own():
     trace = run([("op", f"stream {i}", "mm", 1e-3) for i in range(40)])
-    assert {"30 more", "stream 39"} <= set(texts(draw.timeline(trace, marks=trace.steps[-1:])))
+    assert {"30 streams", "stream 39"} <= set(texts(draw.timeline(trace, marks=trace.steps[-1:])))
+
+
+def test_many_streams_that_only_wait_share_a_row():
+    relays = [("wait", f"callback stream {i}", "default", "future.callback") for i in range(8)]
+    names = texts(draw.timeline(run([("op", "default", "mm", 1e-3), *relays])))
+    assert "8 callback streams" in names and "callback stream 1" not in names
 
 
 def test_memory_appears_where_some_is_pending_or_on_request():

@@ -5,26 +5,27 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from streamschool.draw.layout import Layout, kind_of
-from streamschool.trace.model import Alloc, Lane, Mark, Step, Trace, Wait
+from streamschool.draw.layout import kind_of
+from streamschool.trace.model import Alloc, Lane, Mark, Op, Step, Trace, Wait
 
-MOST_ROWS = 12
+MOST_ROWS, MOST_IDLE_ROWS = 12, 2
 WORK = ("compute", "copy", "collective", "sleep")
 
 
 class Lanes:
-    """A laid-out trace, sorted into rows. It can be drawn many times."""
+    """A trace's rows, and each step's row and kind in arrays that are indexed as `Trace.steps`."""
 
-    def __init__(
-        self, trace: Trace, layout: Layout, marked: Sequence[Step], lane_order: Sequence[Lane]
-    ) -> None:
-        self.steps, self.layout = trace.steps, layout
+    def __init__(self, trace: Trace, marked: Sequence[Step], lane_order: Sequence[Lane]) -> None:
+        self.steps = trace.steps
         self.index = {step: i for i, step in enumerate(trace.steps)}
         self.kind = np.array([kind_of(step) for step in trace.steps], "U10")
         self.is_work = np.isin(self.kind, WORK)
-        self.names, self.row_of = _rows(trace, [step for step in marked if step in self.index], lane_order)
-        self.row = np.array([self.row_of.get(step.lane, -1) for step in trace.steps], int)
-        self.host_row = np.array([self.row_of.get(step.host, -1) for step in trace.steps], int)
+        rows = _rows(trace, [step for step in marked if step in self.index], lane_order)
+        several_gpus = len({lane.device for lane in lane_order if not lane.is_host}) > 1
+        self.names = [_name(row, several_gpus) for row in rows]
+        row_of = {lane: i for i, row in enumerate(rows) for lane in row}
+        self.row = np.array([row_of.get(step.lane, -1) for step in trace.steps], int)
+        self.host_row = np.array([row_of.get(step.host, -1) for step in trace.steps], int)
         self.waits = self._waits_worth_an_arrow()
 
     def _waits_worth_an_arrow(self) -> np.ndarray:
@@ -54,21 +55,28 @@ def lanes_in(traces: Sequence[Trace]) -> list[Lane]:
     return sorted(lanes, key=lambda lane: (not lane.is_host, len(lane.device), lane.device))
 
 
-def _rows(trace: Trace, marked: Sequence[Step], order: Sequence[Lane]) -> tuple[list[str], dict[Lane, int]]:
-    """The rows' names, and each lane's row. The least busy of too many lanes share the last row."""
+def _rows(trace: Trace, marked: Sequence[Step], order: Sequence[Lane]) -> list[list[Lane]]:
+    """The lanes of each row. Many streams that only wait share a row, as do the least busy of too many."""
     load = Counter(step.lane for step in trace.steps if not isinstance(step, Mark | Alloc))
     essential = {step.lane for step in marked} | {step.host for step in trace.steps}
+    working = essential | {step.lane for step in trace.steps if isinstance(step, Op)}
     lanes = [lane for lane in order if load[lane] or lane in essential]
-    rest = []
-    if len(lanes) > MOST_ROWS:
-        rest = sorted(lanes, key=lambda lane: (lane not in essential, -load[lane]))[MOST_ROWS - 1 :]
-        lanes = [lane for lane in lanes if lane not in set(rest)]
-    several_gpus = len({lane.device for lane in lanes if not lane.is_host}) > 1
-    names = [
-        f"{lane.device} {lane.name}"
-        if several_gpus and not lane.is_host and lane.device not in lane.name
-        else lane.name
-        for lane in lanes
-    ]
-    row_of = {lane: row for row, lane in enumerate(lanes)} | dict.fromkeys(rest, len(lanes))
-    return names + [f"{len(rest)} more"] * bool(rest), row_of
+    rest = {lane for lane in lanes if lane not in working}
+    if len(rest) <= MOST_IDLE_ROWS:
+        rest = set()
+    if len(lanes) - len(rest) + bool(rest) > MOST_ROWS:
+        ranked = sorted(lanes, key=lambda lane: (lane not in essential, lane not in working, -load[lane]))
+        rest.update(ranked[MOST_ROWS - 1 :])
+    return [[lane] for lane in lanes if lane not in rest] + [list(rest)] * bool(rest)
+
+
+def _name(row: Sequence[Lane], several_gpus: bool) -> str:
+    if len(row) > 1:
+        stems = {lane.name.rstrip("0123456789 ") for lane in row}
+        return (
+            f"{len(row)} {stems.pop()}s"
+            if len(stems) == 1 and min(stems).endswith("stream")
+            else f"{len(row)} more"
+        )
+    name, device = row[0]
+    return f"{device} {name}" if several_gpus and device != "cpu" and device not in name else name

@@ -8,7 +8,7 @@ import numpy as np
 
 from streamschool.draw import theme
 from streamschool.draw.lanes import Lanes
-from streamschool.draw.layout import name_of
+from streamschool.draw.layout import Layout, name_of
 from streamschool.draw.sheet import NORMAL, SMALL, Font, Rect, Sheet, Spot
 from streamschool.trace.model import Alloc, Step
 
@@ -26,11 +26,12 @@ FILLS = {
 
 
 class Painter:
-    """Draws `lanes` into `rect`. Steps from index `upto` on are only outlined."""
+    """Draws `lanes` into `rect`. Steps from index `upto` on are only hinted at."""
 
-    def __init__(self, sheet: Sheet, lanes: Lanes, rect: Rect, upto: int | None = None) -> None:
+    def __init__(
+        self, sheet: Sheet, lanes: Lanes, layout: Layout, rect: Rect, upto: int | None = None
+    ) -> None:
         self.sheet, self.lanes, self.rect = sheet, lanes, rect
-        layout = lanes.layout
         issued, start, end = (x + rect.left for x in (layout.issued, layout.start, layout.end))
         in_view = (end >= rect.left) & (start <= rect.right) & (lanes.row >= 0)
         reached = np.arange(len(start)) < (len(start) if upto is None else upto)
@@ -140,7 +141,7 @@ class Painter:
         texts = [
             text for text in wording.get(self.lanes.kind[i], [name]) if NORMAL.shorten(text, room) == text
         ]
-        if texts or room > (60 if self.lanes.is_work[i] else 110):
+        if texts or room > (44 if self.lanes.is_work[i] else 110):
             x, y, text = (left + right) / 2, top + BAR / 2, texts[0] if texts else name
             self.named[i] = bool(
                 self.sheet.text(x, y, text, align="center", colour=theme.ink_on(fill), room=room)
@@ -178,7 +179,7 @@ class Painter:
 
     def _spots(self, left: float, right: float, y: float, width: float) -> Iterator[Spot]:
         centred = [(left + right - width) / 2] if right - left > width else []
-        for x in (*centred, left, right - width, right + 6, left - width - 6):
+        for x in (*centred, left, left + 6, right - width - 6, right + 6, left - width - 6):
             if self.rect.left - 4 <= x and x + width <= theme.WIDTH - 8:
                 yield x, y, "left"
 
@@ -216,8 +217,9 @@ class Painter:
             colour = theme.MUTED if self.arrows_left_out else theme.INK
             self.sheet.dot(*tail, 2.6, colour)
             self.sheet.arrow(tail, head, colour)
-            if head[0] - tail[0] < 12:  # a slanted arrow would claim too much, so it passes behind labels
-                self.sheet.avoid(Rect(tail[0] - 2, min(tail[1], head[1]), head[0] + 2, max(tail[1], head[1])))
+            self.sheet.avoid(
+                Rect(head[0] - 3, head[1] - 7, head[0] + 3, head[1] + 7)
+            )  # the line may pass behind
             self.kinds.add("arrow")
         return list(chosen[:, 1]) if len(pairs) <= MOST_NAMED_ARROWS else []
 

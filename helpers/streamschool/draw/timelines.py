@@ -68,9 +68,9 @@ class Plan:
         self.names, self.traces, self.notes = [str(name) for name in named], list(named.values()), notes
         by = _choose_layout(self.traces, by, window)
         order = lanes_in(self.traces)
-        several_gpus = len({lane.device for lane in order if not lane.is_host}) > 1
-        widest = max((NORMAL.width(lane.name[:40]) for lane in order[:64]), default=0) + 44 * several_gpus
-        self.left = MARGIN + 14 + float(np.clip(widest, 56, 170))
+        self.panels = [Lanes(trace, list(notes), order) for trace in self.traces]
+        widest = max((NORMAL.width(name[:40]) for lanes in self.panels for name in lanes.names), default=0)
+        self.left = MARGIN + 14 + float(np.clip(widest, 56, 190))
         if by == "time":
             layouts, axis = by_time(self.traces, RIGHT - self.left, window)
             self.span: tuple[float, float] | None = (
@@ -79,7 +79,7 @@ class Plan:
             )
         else:
             layouts, self.span = by_order(self.traces, RIGHT - self.left, notes), None
-        self.panels = [Lanes(*pair, list(notes), order) for pair in zip(self.traces, layouts, strict=True)]
+        self.layouts = layouts
         if strays := [step for step in notes if not any(step in panel.index for panel in self.panels)]:
             raise ValueError(f"a marked step is in none of the traces: {strays[0]!r}")
         if memory is None:
@@ -98,7 +98,9 @@ class Plan:
                 self._draw_heading(sheet, i, y)
                 y += HEADING
             painters.append(
-                Painter(sheet, lanes, Rect(self.left, y, RIGHT, y + ROW * len(lanes.names)), upto)
+                Painter(
+                    sheet, lanes, self.layouts[i], Rect(self.left, y, RIGHT, y + ROW * len(lanes.names)), upto
+                )
             )
             painters[-1].draw(self.notes, points=bool(self.memory[i]))
             y += ROW * len(lanes.names)
@@ -130,13 +132,13 @@ class Plan:
         facts = []
         if len({trace.simulated for trace in self.traces}) > 1:
             facts.append("simulated" if self.traces[i].simulated else "measured")
-        if duration := self.panels[i].layout.duration:
+        if duration := self.layouts[i].duration:
             facts.append(theme.format_seconds(duration))
         sheet.text(RIGHT + 2, y + 14, ", ".join(facts), align="right", colour=theme.MUTED)
         sheet.text(MARGIN + 8, y + 14, self.names[i], font=STRONG, room=theme.WIDTH - 200)
 
     def _draw_memory(self, sheet: Sheet, i: int, device: str, y: float) -> None:
-        series, layout = self.memory[i][device], self.panels[i].layout
+        series, layout = self.memory[i][device], self.layouts[i]
         top = max(1, *(other[1:].max() for devices in self.memory for other in devices.values()))
         rect = Rect(self.left, y + 16, RIGHT, y + MEMORY_ROW)
         x = self.left + layout.place(series[0])
