@@ -78,7 +78,11 @@ class SocketLink:
 
 class GlooLink:
     def __init__(self, store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> None:
-        self._gloo: Any = dist.ProcessGroupGloo(store, rank, world_size, timeout)  # its stub lacks send
+        try:
+            self._gloo: Any = dist.ProcessGroupGloo(store, rank, world_size, timeout)  # its stub lacks send
+        except RuntimeError as error:
+            error.add_note("The hosts talk over Gloo, even in an NCCL group. Is GLOO_SOCKET_IFNAME right?")
+            raise
 
     def exchange(self, sources: Sequence[memoryview], targets: Mapping[int, Sequence[memoryview]]) -> None:
         """Sends and receives, because Gloo's own all-gather goes through a temporary."""
