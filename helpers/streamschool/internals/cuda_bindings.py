@@ -74,6 +74,7 @@ def runtime_patches(runtime: Any, memory: Mapping[str, Callable[..., Any]]) -> I
                 (owner, name, function) for owner in (torch.cuda, torch.cuda.memory) if hasattr(owner, name)
             )
     yield from ((torch._C, binding, lambda: None) for binding in _NO_OPS)
+    yield torch._C, "_cuda_getArchFlags", lambda: None
     yield torch._C, "_accelerator_isAllocatorInitialized", lambda: True
     yield torch.cuda, "_initialized", True
     yield torch.cuda, "_is_in_bad_fork", lambda: False

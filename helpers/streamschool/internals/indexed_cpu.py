@@ -10,8 +10,12 @@ from typing import Any
 
 import torch
 
+from streamschool.internals.modes import plain_torch
+
 WRITE_FILE = torch.UntypedStorage._write_file.__name__
 READ_FILE = torch.UntypedStorage._set_from_file.__name__
+
+_BOUNDLESS = 1 << 60
 
 
 class _Seed(torch.Tensor):
@@ -21,31 +25,23 @@ class _Seed(torch.Tensor):
 
 
 @cache
-def _template(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-    with (
-        torch.inference_mode(False),
-        torch._C._DisableTorchDispatch(),
-        torch._C._AutoDispatchBelowADInplaceOrView(),
-    ):
-        return torch.Tensor._make_wrapper_subclass(_Seed, (0,), dtype=dtype, device=device).as_strided(
-            (0,), (1,)
-        )
+def _template(device: torch.device, dtype: torch.dtype, inference: bool) -> torch.Tensor:
+    with torch.inference_mode(inference), plain_torch():
+        seed = torch.Tensor._make_wrapper_subclass(_Seed, (0,), dtype=dtype, device=device)
+        return seed.as_strided((0,), (1,))
 
 
-def storage_at(pointer: int, device: torch.device, nbytes: int) -> torch.UntypedStorage:
-    """A storage over memory that it does not own."""
-    return torch._C._construct_storage_from_data_pointer(pointer, device, nbytes)
-
-
-def tensor_on(
-    storage: torch.UntypedStorage,
-    device: torch.device,
-    dtype: torch.dtype,
-    shape: Sequence[int],
-    strides: Sequence[int],
+def tensor_at(
+    pointer: int, device: torch.device, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]
 ) -> torch.Tensor:
-    """A new tensor over `storage`, which is on `device`. Call it inside `plain_torch`."""
-    return _template(device, dtype).detach().set_(storage, 0, shape, strides)
+    """A tensor over memory that it does not own. Call it inside `plain_torch`.
+
+    C++ cannot resize such a storage, so it is told of a boundless one.
+    """
+    storage = torch._C._construct_storage_from_data_pointer(pointer, device, _BOUNDLESS)
+    return (
+        _template(device, dtype, torch.is_inference_mode_enabled()).detach().set_(storage, 0, shape, strides)
+    )
 
 
 def with_flags_of(tensor: torch.Tensor, alias: torch.Tensor) -> torch.Tensor:

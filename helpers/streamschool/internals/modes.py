@@ -1,10 +1,13 @@
 """Intercept torch's calls, and step outside the interception."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
 import torch.utils._device
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _KEY = torch._C.DispatchKey
@@ -36,6 +39,20 @@ class DispatchMode(TorchDispatchMode):
 
 def has_own_dispatch(tensor_type: type[torch.Tensor]) -> bool:
     return tensor_type.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def is_composite(func: OpOverload) -> bool:
+    """Whether `func` is only a recipe of other operators."""
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
+    return (
+        torch._C._dispatch_has_kernel(func.name())
+        and has_kernel(_KEY.CompositeImplicitAutograd)
+        and not has_kernel(_KEY.CPU)
+    )
+
+
+def call_composite(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return func._op_dk(_KEY.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def generator_id(generator: torch.Generator) -> int:

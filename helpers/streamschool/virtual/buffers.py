@@ -1,19 +1,20 @@
 """Where a tensor's bytes are.
 
 To torch's C++ a virtual tensor is a CPU tensor on the device `cpu:(64 + k)`. Its storage carries a `Buffer`,
-which owns a block of the caching allocator. Kernels never get that tensor. They get a `raw` alias of the
-block, which does not keep it allocated, so a block that is reused too early really is overwritten.
+which owns a block of the caching allocator. Kernels get a `raw` alias of the block, which
+does not keep it allocated, so a block that is reused too early really is overwritten.
 """
 
+import ctypes
 import itertools
+import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
-from streamschool.internals.indexed_cpu import with_flags_of
+from streamschool.internals.indexed_cpu import tensor_at, with_flags_of
 from streamschool.internals.modes import plain_torch
 from streamschool.trace.model import Access
 from streamschool.trace.operators import access
@@ -36,8 +37,8 @@ class SegmentBytes:
     """The host memory behind one segment. It starts as zeros, and takes up no room until it is written."""
 
     def __init__(self, nbytes: int) -> None:
-        self.array = np.zeros(nbytes, np.uint8)
-        self.pointer = self.array.ctypes.data
+        self.pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+        self.pointer = ctypes.addressof(ctypes.c_char.from_buffer(self.pages))
         self.aliases: dict[tuple[Any, ...], torch.Tensor] = {}
 
 
@@ -60,6 +61,19 @@ class Buffer:
     def address(self) -> int:
         return self.block.address if self.block else 0
 
+    def tensor(self, layout: Layout | None = None) -> torch.Tensor:
+        """A virtual tensor over these bytes, by default all of them. Call it inside `plain_torch`."""
+        pointer = self.bytes.pointer + self.offset if self.bytes else 0
+        tensor = tensor_at(pointer, HIDDEN_DEVICES[self.device], *layout or byte_layout(self.nbytes))
+        tensor.untyped_storage().__dict__["buffer"] = self
+        return tensor
+
+    def swap(self, other: "Buffer") -> None:
+        for slot in ("block", "bytes", "nbytes", "offset"):
+            mine, theirs = getattr(self, slot), getattr(other, slot)
+            setattr(self, slot, theirs)
+            setattr(other, slot, mine)
+
     def alias(self, layout: Layout, offset: int = 0) -> torch.Tensor:
         """A plain CPU tensor over these bytes. It is shared, so its shape must not be changed."""
         key = (layout, offset, self.offset, self.nbytes)
@@ -76,7 +90,7 @@ class Buffer:
                     f"a tensor of shape {list(shape)} needs {needed} bytes, but its storage has {self.nbytes}"
                 )
             count = self.nbytes // dtype.itemsize
-            flat = torch.frombuffer(self.bytes.array, dtype=dtype, count=count, offset=self.offset)
+            flat = torch.frombuffer(self.bytes.pages, dtype=dtype, count=count, offset=self.offset)
             if len(self.bytes.aliases) >= _KEPT_ALIASES:
                 self.bytes.aliases.clear()
             alias = self.bytes.aliases[key] = flat.as_strided(shape, strides, offset)
@@ -103,6 +117,10 @@ def span(layout: Layout) -> int:
     return (
         1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     ) * dtype.itemsize
+
+
+def byte_layout(nbytes: int) -> Layout:
+    return torch.uint8, (nbytes,), (1,)
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:

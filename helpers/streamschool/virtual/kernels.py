@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from streamschool.internals.modes import is_composite
 from streamschool.internals.operators import OpOverload, schema_of
 from streamschool.trace.operators import Operator, Touch, describe
 from streamschool.virtual import costs
@@ -37,6 +38,7 @@ class Kernel:
     func: OpOverload
     operator: Operator
     is_custom: bool
+    is_composite: bool
     is_random: bool
     any_numbers: bool  # the values of its numbers never change its results' shapes
     needs_values: bool  # the host must wait for it, because its results' shapes depend on data
@@ -49,6 +51,7 @@ def kernel_of(func: OpOverload) -> Kernel:
         func,
         describe(func),
         is_custom=schema.namespace not in ("aten", "prims"),
+        is_composite=is_composite(func),
         is_random=torch.Tag.nondeterministic_seeded in tags,
         any_numbers=torch.Tag.pointwise in tags or bool(_ANY_NUMBERS.fullmatch(schema.name)),
         needs_values=bool(_NEEDS_VALUES.fullmatch(schema.name))

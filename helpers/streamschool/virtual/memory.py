@@ -5,24 +5,24 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 
-from streamschool.internals.indexed_cpu import storage_at, tensor_on, with_flags_of
+from streamschool.internals.indexed_cpu import with_flags_of
 from streamschool.internals.modes import plain_torch
-from streamschool.trace.model import Alloc, Free, RecordStream, Source
+from streamschool.trace.model import Alloc, Free, RecordStream
 from streamschool.trace.source import user_source
 from streamschool.virtual import costs
 from streamschool.virtual.allocator import Action, CachingAllocator
 from streamschool.virtual.blocks import Block
 from streamschool.virtual.buffers import (
-    HIDDEN_DEVICES,
     MAX_DEVICES,
     Buffer,
     Layout,
     SegmentBytes,
     buffer_of,
+    byte_layout,
     device_of,
     layout_of,
     pinned,
@@ -37,9 +37,7 @@ if TYPE_CHECKING:
 
 __all__ = ["DeviceMemory", "buffer_of", "device_of", "pinned", "raw"]
 
-# C++ cannot resize a storage that it does not own, so it is told of a boundless one. `Buffer` has the size.
-_BOUNDLESS = 1 << 60
-_BYTES = torch.uint8
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -87,8 +85,8 @@ class DeviceMemory:
         for allocator in self.allocators:
             allocator.observers.append(partial(self._sample, allocator))
         self.live = 0  # buffers
-        self.in_allocator = False  # which is not re-entrant
-        self._dropped: deque[tuple[int, Block, Source | None]] = deque()
+        self._in_allocator = False  # which is not re-entrant
+        self._dropped: deque[tuple[int, Block]] = deque()
 
     def allocator(self, device: int) -> CachingAllocator:
         self.collect()
@@ -96,59 +94,31 @@ class DeviceMemory:
 
     def empty(self, device: int, layout: Layout, nbytes: int | None = None) -> torch.Tensor:
         """An uninitialised tensor, owned by the device's current stream. Call it inside `plain_torch`."""
-        buffer = Buffer(self, device)
-        self.live += 1
-        self._allocate(buffer, span(layout) if nbytes is None else nbytes)
-        hidden = HIDDEN_DEVICES[device]
-        storage = storage_at(buffer.bytes.pointer + buffer.offset if buffer.bytes else 0, hidden, _BOUNDLESS)
-        storage.__dict__["buffer"] = buffer
-        return tensor_on(storage, hidden, *layout)
+        return self._allocate(device, span(layout) if nbytes is None else nbytes).tensor(layout)
 
-    def _allocate(self, buffer: Buffer, nbytes: int) -> None:
-        if nbytes == 0:
-            buffer.block, buffer.bytes, buffer.nbytes = None, None, 0
-            return
-        machine = self.machine
-        stream = machine.current_stream(buffer.device)
-        self.collect()
-        self.in_allocator = True
-        try:
-            block = self.allocators[buffer.device].malloc(nbytes, stream)
-        finally:
-            self.in_allocator = False
-        buffer.block, buffer.nbytes, buffer.offset = block, nbytes, block.offset
-        buffer.bytes = self.segments[block.segment.address]
-        if machine.tracer:
-            machine.tracer.add_block_step(Alloc, block, stream, machine.host, user_source())
+    def _allocate(self, device: int, nbytes: int) -> Buffer:
+        machine, buffer = self.machine, Buffer(self, device)
+        self.live += 1
+        if nbytes:
+            stream = machine.current_stream(device)
+            block = self.exclusive(self.allocators[device].malloc, nbytes, stream)
+            buffer.block, buffer.nbytes, buffer.offset = block, nbytes, block.offset
+            buffer.bytes = self.segments[block.segment.address]
+            if machine.tracer:
+                machine.tracer.add_block_step(Alloc, block, stream, machine.host, user_source())
+        return buffer
 
     def resize(self, buffer: Buffer, nbytes: int) -> None:
         """As on CUDA: allocate, copy on the current stream, free."""
         machine, kept = self.machine, min(buffer.nbytes, nbytes)
-        layout = (_BYTES, (kept,), (1,))
         with machine.lock, plain_torch():
-            new = self.empty(buffer.device, layout, nbytes)
-            other = cast(Buffer, buffer_of(new))
-            source, target = buffer.alias(layout), other.alias(layout)
-            for slot in ("block", "bytes", "nbytes", "offset"):
-                mine, theirs = getattr(buffer, slot), getattr(other, slot)
-                setattr(buffer, slot, theirs)
-                setattr(other, slot, mine)
-            if kept:  # `new` now has the old block
-                stream, touched = (
-                    machine.current_stream(buffer.device),
-                    [(new, False), (self.bytes_of(buffer), True)],
-                )
-                machine.launch(
-                    stream, "resize_", "copy", costs.kernel(kept), partial(target.copy_, source), touched
-                )
-
-    def bytes_of(self, buffer: Buffer) -> torch.Tensor:
-        """A virtual tensor of all the buffer's bytes."""
-        hidden = HIDDEN_DEVICES[buffer.device]
-        storage = storage_at(buffer.bytes.pointer + buffer.offset if buffer.bytes else 0, hidden, _BOUNDLESS)
-        storage.__dict__["buffer"] = buffer
-        with plain_torch():
-            return tensor_on(storage, hidden, _BYTES, (buffer.nbytes,), (1,))
+            old = self._allocate(buffer.device, nbytes)
+            old.swap(buffer)
+            if kept:
+                source, target = old.tensor(byte_layout(kept)), buffer.tensor(byte_layout(kept))
+                run, touched = partial(raw(target).copy_, raw(source)), [(source, False), (target, True)]
+                stream = machine.current_stream(buffer.device)
+                machine.launch(stream, "resize_", "copy", costs.kernel(kept), run, touched)
 
     def record_stream(self, target: torch.Tensor | Buffer, stream: Timeline) -> None:
         buffer = target if isinstance(target, Buffer) else buffer_of(target)
@@ -165,40 +135,28 @@ class DeviceMemory:
         """Called by a finalizer, so at any moment. `collect` frees the block before anything else happens."""
         self.live -= 1
         if buffer.block:
-            self._dropped.append(
-                (buffer.device, buffer.block, user_source() if self.machine.tracer else None)
-            )
+            buffer.block.freed_at = user_source()
+            self._dropped.append((buffer.device, buffer.block))
 
     def collect(self) -> None:
-        if not self._dropped or self.in_allocator:
-            return
+        if self._dropped and not self._in_allocator:
+            self.exclusive(lambda: None)
+
+    def exclusive(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Free the dropped blocks, then call a function that uses the allocators."""
         machine = self.machine
         with machine.lock:
-            self.in_allocator = True
+            self._in_allocator = True
             try:
                 while self._dropped:
-                    device, block, source = self._dropped.popleft()
+                    device, block = self._dropped.popleft()
                     if machine.tracer:
-                        machine.tracer.add_block_step(
-                            Free, block, cast(Timeline, block.stream), machine.host, source
-                        )
+                        owner = cast(Timeline, block.stream)
+                        machine.tracer.add_block_step(Free, block, owner, machine.host, block.freed_at)
                     self.allocators[device].free(block)
+                return function(*args, **kwargs)
             finally:
-                self.in_allocator = False
-
-    def exclusive(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap a function that uses the allocators directly."""
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with self.machine.lock:
-                self.collect()
-                self.in_allocator = True
-                try:
-                    return function(*args, **kwargs)
-                finally:
-                    self.in_allocator = False
-
-        return call
+                self._in_allocator = False
 
     def _sample(self, allocator: CachingAllocator, action: Action, block: Block) -> None:
         if self.machine.tracer and (action != "free_requested" or block.used_on):
@@ -215,9 +173,7 @@ class DeviceMemory:
                 if buffer is None or buffer.memory is not self:
                     continue
                 if buffer not in storages:
-                    storages[buffer] = (
-                        buffer.alias((_BYTES, (buffer.nbytes,), (1,))).clone().untyped_storage()
-                    )
+                    storages[buffer] = buffer.alias(byte_layout(buffer.nbytes)).clone().untyped_storage()
                 dtype, shape, strides = layout_of(tensor)
                 with torch.inference_mode(tensor.is_inference()), plain_torch():
                     plain = torch.empty(0, dtype=dtype).set_(

@@ -6,7 +6,13 @@ from typing import Any
 
 import torch
 
-from streamschool.internals.modes import DispatchMode, has_own_dispatch, no_function_modes, plain_torch
+from streamschool.internals.modes import (
+    DispatchMode,
+    call_composite,
+    has_own_dispatch,
+    no_function_modes,
+    plain_torch,
+)
 from streamschool.internals.operators import OpOverload
 from streamschool.virtual import costs
 from streamschool.virtual.buffers import FIRST_INDEX, Buffer, buffer_of, device_of, layout_of, pinned, raw
@@ -36,6 +42,8 @@ class OperatorMode(DispatchMode):
             return NotImplemented  # a subclass, which comes back with its inner tensors
         with no_function_modes():
             kernel = kernel_of(func)
+            if kernel.is_composite and is_active():
+                return self._decompose(func, args, kwargs)
             handler = _HANDLERS.get(kernel.operator.name)
             if not is_active() or not (handler or kernel.operator.touches_memory):
                 return func(*args, **kwargs)
@@ -56,6 +64,11 @@ class OperatorMode(DispatchMode):
                         machine, kernel, args, kwargs, places.pop() - FIRST_INDEX, kernel.needs_values
                     )
                 return (handler or _launch)(machine, kernel, args, kwargs)
+
+    def _decompose(self, func: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+        """Autograd would have split this operator into its parts, but inference mode skips autograd."""
+        with self:
+            return call_composite(func, args, kwargs)
 
 
 def _places(args: Arguments, kwargs: Keywords) -> set[int]:
@@ -107,6 +120,7 @@ def _launch(machine: Machine, kernel: Kernel, args: Arguments, kwargs: Keywords,
             "Expected all tensors to be on the same device, but found at least two devices, "
             f"{names[0]} and {names[1]}! (in {name})"
         )
+    touch_on_host(machine, name, touched)
     device = places.pop()
     if device is None:  # such as rand_like(virtual, device="cpu")
         return _elsewhere(kernel, args, kwargs, kwargs["device"])

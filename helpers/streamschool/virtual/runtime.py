@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -98,7 +99,7 @@ def cuda_patches(machine: Machine) -> Iterator[Patch]:
     runtime = Runtime(machine)
     memory = memory_api(machine.memory.allocators, device_index, lambda: machine.host.time)
     yield from runtime_patches(
-        runtime, {name: machine.memory.exclusive(call) for name, call in memory.items()}
+        runtime, {name: partial(machine.memory.exclusive, call) for name, call in memory.items()}
     )
     generators = tuple(Generator.on(index).manual_seed(torch.initial_seed()) for index in range(MAX_DEVICES))
     yield torch.cuda, "default_generators", generators

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from random import Random
 
+import torch
+
 from streamschool.internals.cuda_bindings import device_count_patch, no_script_fusion
 from streamschool.trace.log import Log
 from streamschool.virtual import distributed, futures
@@ -56,6 +58,8 @@ def virtual_gpus(
 def _running(machine: Machine) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(machine.memory.bring_home)
+        torch.get_device_module.cache_clear()
+        stack.callback(torch.get_device_module.cache_clear)
         stack.enter_context(activated(machine))
         for patches in (cuda_patches, storage_patches, backward_patches, host_patches):
             stack.enter_context(patched(patches(machine)))

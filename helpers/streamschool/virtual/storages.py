@@ -7,8 +7,9 @@ import torch
 from torch import UntypedStorage
 
 from streamschool.internals.indexed_cpu import READ_FILE, WRITE_FILE
-from streamschool.internals.modes import no_function_modes
+from streamschool.internals.modes import no_function_modes, plain_torch
 from streamschool.virtual.buffers import CUDA_DEVICES, HIDDEN_DEVICES, Buffer, is_pinned
+from streamschool.virtual.copies import touch_on_host
 from streamschool.virtual.machine import Machine
 from streamschool.virtual.patches import Patch
 from streamschool.virtual.tensors import hide
@@ -19,14 +20,15 @@ def _buffer(storage: UntypedStorage) -> Buffer | None:
     return tag if isinstance(tag, Buffer) else None
 
 
+def _all_of(buffer: Buffer) -> torch.Tensor:
+    with plain_torch():
+        return buffer.tensor()
+
+
 def storage_patches(machine: Machine) -> Iterator[Patch]:
     def as_bytes(storage: UntypedStorage) -> torch.Tensor:
         buffer = _buffer(storage)
-        return (
-            buffer.memory.bytes_of(buffer)
-            if buffer
-            else torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-        )
+        return _all_of(buffer) if buffer else torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
 
     def resize(storage: UntypedStorage, nbytes: int) -> UntypedStorage:
         if nbytes < 0:
@@ -64,6 +66,12 @@ def storage_patches(machine: Machine) -> Iterator[Patch]:
         buffer = _buffer(storage)
         return CUDA_DEVICES[buffer.device] if buffer else real_device.__get__(storage)
 
+    def reduce(tensor: torch.Tensor, protocol: int) -> Any:
+        touch_on_host(machine, "save", [(tensor, False)])
+        return real_reduce(tensor, protocol)
+
+    real_reduce = torch.Tensor.__reduce_ex__
+    yield torch.Tensor, "__reduce_ex__", reduce
     real_device: Any = UntypedStorage.device
     yield UntypedStorage, "device", property(device)
     for name in ("nbytes", "size", "__len__"):

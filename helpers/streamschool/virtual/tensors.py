@@ -85,7 +85,10 @@ def _placed(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (device := default_device_for(func) if device is None else device) is not None:
         kwargs["device"] = hide(device)
     if not kwargs.get("pin_memory"):
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor) and kwargs.get("device") in HIDDEN_DEVICES and _index(result) is None:
+            raise NotModelledError(f"{func.__name__}(device=...)")
+        return result
     tensor = func(*args, **kwargs | {"pin_memory": False})
     _check_pinnable(tensor)
     if "empty" in func.__name__:
@@ -109,9 +112,18 @@ def _is_pinned(func: Any, tensor: Tensor, device: Any = None) -> bool:
     return is_pinned(tensor)
 
 
+def _without_virtual_items(data: Any) -> Any:
+    if not isinstance(data, (list, tuple)) or set(map(type, data)) <= {int, float}:
+        return data
+    return [
+        item.detach().cpu() if isinstance(item, Tensor) else _without_virtual_items(item) for item in data
+    ]
+
+
 @_handles(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 def _from_data(func: Any, /, *args: Any, **kwargs: Any) -> Tensor:
     """These copy to the device where no dispatch mode sees it."""
+    args = tuple(map(_without_virtual_items, args))
     first = args[0] if args else kwargs.get("data")
     device = kwargs.get("device")
     device = hide(default_device_for(func) if device is None else device)
@@ -221,7 +233,10 @@ _when_virtual(Tensor.share_memory_)(lambda tensor: tensor)
 def _read(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     if _index(tensor) is None:
         result = func(tensor, *args, **kwargs)
-        touch_on_host(current_machine(), func.__name__.strip("_"), [(tensor, False)])
+        machine = current_machine()
+        touch_on_host(machine, func.__name__.strip("_"), [(tensor, False)])
+        if machine.tracer and func is not Tensor.tolist and is_pinned(tensor):
+            machine.tracer.log.unseen("later reads and writes of pinned memory through a NumPy array")
         return result
     if func is not Tensor.tolist and not kwargs.get("force"):
         raise TypeError(
