@@ -117,31 +117,23 @@ class Model(Player):
         self.finish()
 
 
-class Cuda(Player):
-    """A held stream waits for a flag in pinned memory, so no result depends on timing."""
-
-    stats = staticmethod(torch.cuda.memory_stats_as_nested_dict)
+class Torch(Player):
+    """Goes through `torch.cuda`. On virtual GPUs, a long sleep is enough to hold a stream."""
 
     def __init__(self, cap, streams):
         super().__init__(cap)
         self.streams, self.held = streams, set()
-        self.flag = torch.zeros(1, dtype=torch.int32).pin_memory()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         torch.cuda.reset_accumulated_memory_stats()
         torch.cuda.set_per_process_memory_fraction(cap / torch.cuda.mem_get_info()[1] if cap else 1.0)
 
+    def stats(self):
+        return torch.cuda.memory_stats_as_nested_dict()
+
     def malloc(self, nbytes, stream, could_stall):
-        opener = threading.Timer(0.1, self.flag.fill_, [1])  # a retry waits for the held streams
-        if not could_stall:
-            opener.cancel()
-        opener.start()
-        try:
-            with torch.cuda.stream(self.streams[stream]):
-                return torch.empty(nbytes, dtype=torch.uint8, device="cuda")
-        finally:
-            opener.cancel()
-            opener.join()
+        with torch.cuda.stream(self.streams[stream]):
+            return torch.empty(nbytes, dtype=torch.uint8, device="cuda")
 
     def free(self, name):
         del self.live[name]
@@ -153,29 +145,61 @@ class Cuda(Player):
         self.live[name].record_stream(self.streams[stream])
 
     def hold(self, stream):
-        from cuda.bindings import driver
-
         self.held.add(stream)
-        (status,) = driver.cuStreamWaitValue32(self.streams[stream].cuda_stream, self.flag.data_ptr(), 1, 0)
-        assert status == driver.CUresult.CUDA_SUCCESS
+        self.block(self.streams[stream])
+
+    def block(self, stream):
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**10)
 
     def finish(self):
-        self.flag.fill_(1)
         torch.cuda.synchronize()
-        self.flag.zero_()
         self.held.clear()
 
     def empty_cache(self):
-        self.flag.fill_(1)
         torch.cuda.empty_cache()
         self.finish()
 
 
-def play_on_cuda(seeds):
+class Cuda(Torch):
+    """A held stream waits for a flag in pinned memory, so no result depends on a real GPU's timing."""
+
+    def __init__(self, cap, streams):
+        super().__init__(cap, streams)
+        self.flag = torch.zeros(1, dtype=torch.int32).pin_memory()
+
+    def malloc(self, nbytes, stream, could_stall):
+        if not could_stall:
+            return super().malloc(nbytes, stream, could_stall)
+        opener = threading.Timer(0.1, self.flag.fill_, [1])  # a retry waits for the held streams
+        opener.start()
+        try:
+            return super().malloc(nbytes, stream, could_stall)
+        finally:
+            opener.cancel()
+            opener.join()
+
+    def block(self, stream):
+        from cuda.bindings import driver
+
+        (status,) = driver.cuStreamWaitValue32(stream.cuda_stream, self.flag.data_ptr(), 1, 0)
+        assert status == driver.CUresult.CUDA_SUCCESS
+
+    def finish(self):
+        self.flag.fill_(1)
+        super().finish()
+        self.flag.zero_()
+
+    def empty_cache(self):
+        self.flag.fill_(1)
+        super().empty_cache()
+
+
+def play_with(player, seeds):
     """For each seed and step, the counters and the address allocated. Run it in a new process."""
     streams = [torch.cuda.current_stream()] + [torch.cuda.Stream() for _ in range(STREAMS - 1)]
     for seed in seeds:
-        cuda, rows = Cuda(limit(seed), streams), []
+        cuda, rows = player(limit(seed), streams), []
         for index, step in enumerate(sequence(seed)):
             cuda.play(step)
             rows.append((cuda.stats(), cuda.live[index].data_ptr() if index in cuda.live else None))
@@ -184,15 +208,17 @@ def play_on_cuda(seeds):
         yield rows
 
 
-def differences(seed, rows, same_segments=True):
+def differences(seed, rows):
     """Plays the model beside `rows`. Ties go to the lower address, so it gets the segments that CUDA gave."""
     model = Model(limit(seed))
     for index, (step, (stats, address)) in enumerate(zip(sequence(seed), rows, strict=True)):
-        if same_segments:
-            model.driver.next_address = address
+        model.driver.next_address = address
         model.play(step)
         for name, value in model.stats().items():
-            if value != stats[name]:
-                yield f"seed {seed}, step {index} {step}: {name} is {value}, on CUDA {stats[name]}"
-        if same_segments and address and model.live[index].address != address:
+            real = stats[name]
+            if name.startswith("inactive_split"):  # peaks and sums follow the order of a C++ hash map
+                value, real = ({pool: stat["current"] for pool, stat in v.items()} for v in (value, real))
+            if value != real:
+                yield f"seed {seed}, step {index} {step}: {name} is {value}, on CUDA {real}"
+        if address and model.live[index].address != address:
             yield f"seed {seed}, step {index} {step}: another block than on CUDA"

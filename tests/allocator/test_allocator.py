@@ -2,9 +2,9 @@ from itertools import pairwise
 
 import pytest
 import torch
-from allocator.sequences import FakeDriver, Model, differences, limit, play_on_cuda, sequence
+from allocator.sequences import Cuda, FakeDriver, Model, Torch, differences, limit, play_with, sequence
 
-from streamschool import Ranks
+from streamschool import Ranks, virtual_gpus
 from streamschool.virtual.allocator import CachingAllocator
 from streamschool.virtual.blocks import MiB
 from streamschool.virtual.event_queues import QueuePerStream, SingleQueue
@@ -113,12 +113,29 @@ def test_blocks_tile_their_segments_and_all_memory_comes_back(seed, policy):
     assert (allocator.allocated, allocator.pending, allocator.reserved) == (0, 0, 0)
 
 
-@pytest.mark.gpu
-def test_every_counter_and_address_equals_cudas_at_every_step():
+@pytest.mark.parametrize(
+    ("device", "player"), [("virtual", Torch), pytest.param("cuda", Cuda, marks=pytest.mark.gpu)]
+)
+def test_every_counter_and_address_equals_the_devices_at_every_step(device, player):
     seeds = range(12)
-    with Ranks(1, device="cuda") as ranks:
-        (runs,) = ranks.run(lambda rank, world_size: list(play_on_cuda(seeds)))
+    with Ranks(1, device=device) as ranks:
+        (runs,) = ranks.run(lambda rank, world_size: list(play_with(player, seeds)))
     for seed, rows in zip(seeds, runs, strict=True):
         assert next(differences(seed, rows), None) is None
     final = [rows[-1][0] for rows in runs]
     assert sum(stats["num_alloc_retries"] for stats in final) > sum(stats["num_ooms"] for stats in final) > 0
+
+
+def test_torchs_own_functions_read_the_virtual_counters():
+    with virtual_gpus(2, capacity=100 * MiB):
+        x = torch.empty(1000, dtype=torch.uint8, device="cuda:1")
+        assert [torch.cuda.memory_allocated(index) for index in range(2)] == [0, 1024]
+        assert torch.cuda.mem_get_info(1) == (98 * MiB, 100 * MiB)
+        assert "1024 B" in torch.cuda.memory_summary(1)
+        assert [segment["allocated_size"] for segment in torch.cuda.memory_snapshot()] == [1024]
+        del x
+        assert torch.cuda.max_memory_allocated(1) == 1024
+        torch.cuda.reset_peak_memory_stats(1)
+        assert torch.cuda.max_memory_allocated(1) == 0
+        with pytest.raises(ValueError, match="Invalid fraction"):
+            torch.cuda.set_per_process_memory_fraction(1.5)

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import islice
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from streamschool.virtual.event_queues import Pending, Policy
 from streamschool.virtual.machine import current_machine, is_active
 
 LAST_STRETCH = 0.3  # seconds that the peer stays away after it has been called
+TAIL = 0.15  # seconds logged after the end, so that a plot shows the final state
 QUICK_PACE = 0.002
 LONGEST_QUEUE_KEPT = 7
 
@@ -37,9 +38,24 @@ def _hosts() -> Any:
 
 
 def _our_allocator() -> CachingAllocator | None:
-    if plug_in.installed:
-        return plug_in.installed.allocator
-    return current_machine().memory.allocator(torch.cuda.current_device()) if is_active() else None
+    """The course's allocator, unless this rank has torch's own."""
+    if is_active():
+        return current_machine().memory.allocator(torch.cuda.current_device())
+    return plug_in.installed.allocator if plug_in.installed else None
+
+
+def _stats() -> dict[str, Any]:
+    allocator = _our_allocator()  # torch has no counters for one that is plugged in
+    return allocator.stats.nested() if allocator else torch.cuda.memory_stats_as_nested_dict()
+
+
+def _counts() -> dict[str, int]:
+    return {name: count for name, count in _stats().items() if name.startswith("num_")}
+
+
+def _empty_cache() -> None:
+    torch.cuda.synchronize()
+    (_our_allocator() or torch.cuda).empty_cache()
 
 
 class Entry(NamedTuple):
@@ -59,13 +75,20 @@ class Run:
     counters: dict[str, int] = field(default_factory=dict)  # how far each rose during the run
     result: Any = None
 
+    def rise(self, name: str) -> int:
+        """How far the allocated, pending or reserved bytes rose above their start."""
+        return max(getattr(sample, name) for sample in self.memory) - getattr(self.memory[0], name)
+
     @property
     def growth(self) -> int:
         """Bytes taken from CUDA."""
-        return max(sample.reserved for sample in self.memory) - self.memory[0].reserved
+        return self.rise("reserved")
 
-    def peak(self, name: str) -> int:
-        return max(getattr(sample, name) for sample in self.memory)
+    @property
+    def retry(self) -> tuple[float, float]:
+        """The start and end of the step that gave the most memory back to CUDA."""
+        before, after = max(pairwise(self.memory), key=lambda pair: pair[0].reserved - pair[1].reserved)
+        return before.time, after.time
 
 
 class _RealPeer:
@@ -115,17 +138,16 @@ class Stage:
         self, rank: int, steps: int = 0, policy: Policy | None = None, cap: int = 0, pace: float = QUICK_PACE
     ) -> None:
         self.rank, self.cap, self.pace = rank, cap, pace
-        self.allocator = _our_allocator()
         if policy:
-            if not self.allocator:
+            if not (allocator := _our_allocator()):
                 raise RuntimeError(
                     "torch's own allocator takes no policy: start the ranks with setup=plug_in"
                 )
-            self.allocator.use(policy)
+            allocator.use(policy)
         dist.all_reduce(torch.zeros(1, device="cuda"))  # the first collective blocks the host to connect
-        self._empty_cache()
+        _empty_cache()
         self.peer = _VirtualPeer() if is_active() else _RealPeer()
-        self.run, self.began, self.counts = Run(), self.peer.now(), self._counts()
+        self.run, self.began, self.counts = Run(), self.peer.now(), _counts()
         self.sample()
         if rank == 1:
             self.peer.be_late(steps * pace)
@@ -135,7 +157,7 @@ class Stage:
 
     def sample(self, moment: str = "") -> None:
         """Logs the counters, and the event queue at a named moment. Rank 0's reach the notebook live."""
-        stats = self._stats()
+        stats = _stats()
         allocated, active, reserved = (
             stats[f"{name}_bytes"]["all"]["current"] for name in ("allocated", "active", "reserved")
         )
@@ -144,80 +166,22 @@ class Stage:
         if self.rank != 0:
             return
         publish(memory[-1])
-        if moment and self.allocator and len(self.allocator.waiting) <= LONGEST_QUEUE_KEPT:
-            self.run.queues[moment] = [_entry(pending) for pending in self.allocator.waiting]
+        if moment and (allocator := _our_allocator()) and len(allocator.waiting) <= LONGEST_QUEUE_KEPT:
+            self.run.queues[moment] = [_entry(pending) for pending in allocator.waiting]
         if self.cap and len(memory) > 1 and 2 * reserved - memory[-2].reserved > self.cap:
             self.call_peer()
         self.peer.sleep(self.pace)
 
     def finish(self, result: Any = None) -> Run:
+        self.peer.sleep(TAIL)
+        self.sample()
         self.run.result = result
-        self.run.counters = {name: count - self.counts[name] for name, count in self._counts().items()}
-        self._empty_cache()
+        self.run.counters = {name: count - self.counts[name] for name, count in _counts().items()}
+        _empty_cache()
         return self.run
-
-    def _stats(self) -> dict[str, Any]:
-        return self.allocator.stats.nested() if self.allocator else torch.cuda.memory_stats_as_nested_dict()
-
-    def _counts(self) -> dict[str, int]:
-        return {name: count for name, count in self._stats().items() if name.startswith("num_")}
-
-    def _empty_cache(self) -> None:
-        torch.cuda.synchronize()
-        (self.allocator or torch.cuda).empty_cache()
 
 
 def _entry(pending: Pending) -> Entry:
     names = {stream.cuda_stream: name for name, stream in _streams.items()}
     handle: Any = getattr(pending.stream, "cuda_stream", pending.stream)
     return Entry(names.get(handle, "another"), pending.block.size, pending.event.query())
-
-
-@dataclass
-class _Switch:
-    """An event that is finished when it is told so, and counts how often it is asked."""
-
-    finished: bool
-    queries: int = 0
-
-    def query(self) -> bool:
-        self.queries += 1
-        return self.finished
-
-    def synchronize(self) -> None:
-        raise AssertionError("Your policy blocks the host on an event. It may only `query`.")
-
-
-def vet(policy: Policy) -> None:
-    """Asserts that a policy is safe, prompt and cheap, before any memory depends on it."""
-    queue = policy()
-    streams = [7, *[0, 7, 9] * 50]  # handles, as on real CUDA; 7 is the stuck one
-    events = [_Switch(finished=handle != 7) for handle in streams]
-    entries = [Pending(handle, event, block=None) for handle, event in zip(streams, events, strict=True)]
-    for entry in entries:
-        queue.push(entry)
-
-    def popped() -> list[Pending]:
-        found = queue.pop_finished()
-        assert found is not None, "pop_finished returned None. Yield the finished entries, or return a list."
-        found = list(islice(found, 2 * len(entries)))
-        assert all(isinstance(entry, Pending) for entry in found), "Give back the entries that were pushed."
-        assert len(set(found)) == len(found), "An entry came back twice. Remove it when you return it."
-        return found
-
-    first = popped()
-    assert all(entry.stream != 7 for entry in first), (
-        "An entry came back before its event had finished: its block would be reused while a stream needs it."
-    )
-    held = sum(event.finished for event in events) - len(first)
-    assert not held, f"{held} finished entries stayed in the queue, while one other stream was stuck."
-    assert not any(event.queries for event in events[2::3]), (
-        "That is safe, but it queries events behind an unfinished one on the same stream. "
-        "Those can't have finished, and every allocation would pay for the whole backlog."
-    )
-    assert not popped(), "An entry came back twice. Remove it when you return it."
-    for event in events:
-        event.finished = True
-    assert {*first, *popped()} == set(entries), (
-        "The stuck stream has finished, but its entries never came back."
-    )

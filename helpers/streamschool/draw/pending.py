@@ -38,8 +38,8 @@ def event_queue(entries: Sequence["Entry"], *, title: str, label: object) -> Pic
             x, y = left + pitch / 2 - 3, 44 + 18 * line
             sheet.text(x, y, text, align="center", font=font, colour=theme.ink_on(fill), room=pitch - 8)
     total = theme.format_bytes(sum(entry.nbytes for entry in entries))
-    needless = theme.format_bytes(sum(entry.nbytes for entry in entries if entry.finished))
-    summary = f"{total} pending, of which no stream needs {needless}." if entries else "The queue is empty."
+    needed = theme.format_bytes(sum(entry.nbytes for entry in entries if not entry.finished))
+    summary = f"Pending: {total}. Still needed by a stream: {needed}." if entries else "The queue is empty."
     sheet.text(MARGIN, 116, summary)
     return sheet.render(summary)
 

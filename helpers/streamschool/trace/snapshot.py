@@ -4,8 +4,9 @@ import os
 import pickle
 from collections import Counter
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path, PureWindowsPath
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 from streamschool.trace.model import Memory
 from streamschool.trace.source import source_at
@@ -100,19 +101,16 @@ def _load(path: Path) -> dict[str, Any]:
         )
     with path.open("rb") as file:
         if not file.peek(1).startswith(pickle.PROTO):
-            raise SnapshotError(
-                f"{unrelated} {'is not a pickle (unpack it if it is an archive)' if size else 'is empty'}."
-            )
+            cause = "is not a pickle (unpack it if it is an archive)" if size else "is empty"
+            raise SnapshotError(f"{unrelated} {cause}.")
         try:
             content = _DataOnly(file).load()
         except SnapshotError as error:
             raise SnapshotError(f"{unrelated} {error}. A snapshot holds only plain data.") from None
         except Exception as error:  # damaged pickles raise nearly anything
-            cut_short = isinstance(error, EOFError) or "truncated" in str(error)
-            cause = (
-                f"is truncated: it ends early, after {size:,} bytes" if cut_short else f"is damaged: {error}"
-            )
-            raise SnapshotError(f"{path} {cause}.") from None
+            if isinstance(error, EOFError) or "truncated" in str(error):
+                raise SnapshotError(f"{path} is truncated: it ends early, after {size:,} bytes.") from None
+            raise SnapshotError(f"{path} is damaged: {error!r}") from None
     if not isinstance(content, dict) or "segments" not in content:
         raise SnapshotError(f"{unrelated} holds a {type(content).__name__} without 'segments'.")
     return content
@@ -120,17 +118,27 @@ def _load(path: Path) -> dict[str, Any]:
 
 def _place(frames: list[dict[str, Any]]) -> str:
     """The innermost Python line outside torch, or failing that inside it."""
-    inside_torch = []
+    fallback = None
     for frame in frames:
-        file = frame["filename"]
-        if file.endswith(".py") or file.startswith(("<", "Cell In[")):
-            source = source_at(file, frame["line"])
-            place = f"{PureWindowsPath(source.file).name}:{source.line}"  # it takes either kind of slash
-            place += f" in {frame['name']}" if frame["name"] else ""
-            if "-packages/torch/" not in file.replace("\\", "/"):
-                return place
-            inside_torch.append(place)
-    return inside_torch[0] if inside_torch else UNKNOWN
+        origin = _origin(frame["filename"])
+        if origin == "user":
+            return _spell(frame["filename"], frame["line"], frame["name"])
+        if origin == "torch":
+            fallback = fallback or frame
+    return _spell(fallback["filename"], fallback["line"], fallback["name"]) if fallback else UNKNOWN
+
+
+@lru_cache(maxsize=4096)
+def _origin(file: str) -> Literal["user", "torch", "native"]:
+    if not (file.endswith(".py") or file.startswith(("<", "Cell In["))):
+        return "native"
+    return "torch" if "-packages/torch/" in file.replace("\\", "/") else "user"
+
+
+@lru_cache(maxsize=4096)
+def _spell(file: str, line: int, function: str) -> str:
+    name = PureWindowsPath(source_at(file, line).file).name  # it takes either kind of slash
+    return f"{name}:{line} in {function}" if function else f"{name}:{line}"
 
 
 class _History:

@@ -97,5 +97,7 @@ def plug_in() -> None:
     if torch.cuda.is_initialized():
         raise RuntimeError("CUDA's allocator is already in use: pass plug_in to Ranks as its setup")
     if torch.cuda.is_available():
+        import cuda.bindings.runtime  # noqa: F401  # if it is missing, fail here and not inside an allocation
+
         installed = PlugIn()
         replace_cuda_allocator(installed.malloc, installed.free, installed.record_stream)
