@@ -11,6 +11,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -25,7 +26,7 @@ from checker import cases, collective_cases, correct
 
 Program = Callable[[], object]
 TOOLS = "sanitizer", "checker"
-ROUNDS = 5
+ROUNDS = 3
 
 
 def enable_sanitizer() -> None:
@@ -52,27 +53,37 @@ def start(tool: str, world_size: int) -> Ranks:
     return Ranks(world_size, device="cuda", setup=enable_sanitizer if tool == "sanitizer" else None)
 
 
-def verdict(ranks: Ranks, tool: str, program: Program) -> str:
-    try:
-        return "complains" if any(ranks.run(complains, tool, program)) else "silent"
-    except RankError:
-        return "crashes"
+def verdicts(tool: str, world_size: int, programs: dict[str, Program]) -> dict[str, str]:
+    outcomes = {}
+    with start(tool, world_size) as ranks:
+        for name, program in programs.items():
+            try:
+                outcomes[name] = "complains" if any(ranks.run(complains, tool, program)) else "silent"
+            except RankError:
+                outcomes[name] = "crashes"
+    return outcomes
+
+
+def suite(bugs: list[Callable[[bool], object]], others: list[Program]) -> dict[str, Program]:
+    return (
+        {program.__name__: program for program in others}
+        | {f"{bug.__name__}, repaired": partial(bug, True) for bug in bugs}
+        | {bug.__name__: partial(bug, False) for bug in bugs}
+    )
 
 
 def compare_verdicts() -> None:
     collective = collective_cases.ANY_BACKEND + collective_cases.NCCL_ONLY
     waits = {f"wait by {way}": partial(correct.hand_over, wait) for way, wait in correct.WAITS.items()}
-    suites = [
-        (1, cases.CASES, {program.__name__: program for program in correct.SINGLE_PROCESS} | waits),
-        (2, collective, {program.__name__: program for program in correct.COLLECTIVES + correct.TRAINING}),
-    ]
+    suites = {
+        1: waits | suite(cases.CASES, correct.SINGLE_PROCESS),
+        2: suite(collective, correct.COLLECTIVES + correct.TRAINING),
+    }
+    with ThreadPoolExecutor(4) as pool:
+        jobs = {tool: [pool.submit(verdicts, tool, *item) for item in suites.items()] for tool in TOOLS}
     for tool in TOOLS:
-        broken, right = {}, {}
-        for world_size, bugs, programs in suites:
-            repaired = {f"{bug.__name__}, repaired": partial(bug, True) for bug in bugs}
-            with start(tool, world_size) as ranks:
-                right |= {name: verdict(ranks, tool, fn) for name, fn in (repaired | programs).items()}
-                broken |= {bug.__name__: verdict(ranks, tool, partial(bug, False)) for bug in bugs}
+        right = {name: outcome for job in jobs[tool] for name, outcome in job.result().items()}
+        broken = {bug.__name__: right.pop(bug.__name__) for bug in cases.CASES + collective}
         missed = [name for name, outcome in broken.items() if outcome != "complains"]
         alarms = [name for name, outcome in right.items() if outcome == "complains"]
         crashes = [name for name, outcome in (broken | right).items() if outcome == "crashes"]
@@ -162,4 +173,6 @@ if __name__ == "__main__":
     if not torch.cuda.is_available():
         sys.exit("The sanitizer needs a GPU.")
     for part in sys.argv[1:] or ["verdicts", "times"]:
+        began = time.perf_counter()
         {"verdicts": compare_verdicts, "times": compare_times}[part]()
+        print(f"({time.perf_counter() - began:.0f} s)", flush=True)

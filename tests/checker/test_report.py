@@ -20,10 +20,10 @@ def only_finding(program):
     return finding
 
 
-def racy(between=lambda program, early: None, reader=MAIN, **first):
+def racy(between=lambda program, early: None, writer=SIDE, reader=MAIN, **first):
     program = Program()
     early = program.mark(SIDE, line=1)
-    program.op(SIDE, writes=[X], line=2, **first)
+    program.op(writer, writes=[X], line=2, **first)
     between(program, early)
     program.op(reader, reads=[X], line=4)
     return program
@@ -58,7 +58,9 @@ def test_a_wait_that_misses_is_named(between, words):
 
 def test_the_repair_suits_the_two_sides():
     assert "`side.synchronize()`" in only_finding(racy(reader=HOST)).repair
-    assert "`wait()` on the collective's handle" in only_finding(racy(kind="collective")).repair
+    assert "wait_stream(side)" in only_finding(racy(kind="collective")).repair
+    assert "`wait()`" in only_finding(racy(writer=stream("NCCL stream"), kind="collective")).repair
+    assert "an event recorded after line 2" in only_finding(racy(lambda p, early: p.op(SIDE))).repair
 
 
 def test_a_finding_says_when_it_rests_on_an_assumption():

@@ -25,26 +25,30 @@ def explain_race(first: Op, second: Op, trace: Trace, order: Order) -> Explanati
         return line(step.source, second.source)
 
     problem = f"Nothing makes {late} wait for {early} between {at(first)} and {at(second)}."
+    repair = _wait_before(first, second, at(second))
     if future := next((wait for wait in own if wait.via.startswith("future")), None):
         return Explanation(
             f"{problem} The future at {at(future)} carries no event that follows the work on {early}.",
-            f"Give the future `devices=[...]`, and complete it with the tensor as its value while {early} is "
-            "current. A callback must return the tensor, and first make its own stream wait for any other "
-            "that it used.",
+            "Give the future `devices=[...]`, and complete it with the tensor as its value, on a stream "
+            "that follows that work. A callback must return the tensor, and the reader must wait for the "
+            "future that `then` returns.",
+        )
+    if stale := next((wait for wait in own if wait.mark.lane == first.lane), None):
+        if stale.mark.via == "event.record":
+            repair = f"Wait for an event that is recorded after {at(first)} has enqueued its work."
+        return Explanation(
+            f"{problem} The wait at {at(stale)} is for a point recorded too early, at {at(stale.mark)}.",
+            repair,
         )
 
-    repair = _wait_before(first, second, at(second))
-    for wait in own:
-        if wait.mark.lane == first.lane:
-            return Explanation(
-                f"{problem} The wait at {at(wait)} is for a point recorded too early, at {at(wait.mark)}.",
-                repair if first.kind == "collective" else f"Record that event after {at(first)}.",
-            )
+    goes_on = any(isinstance(step, Op) and step.lane == first.lane for step in between[1:])
+    if goes_on and not (_has_handle(first) or first.lane.is_host or second.lane.is_host):
+        repair += f" To overlap with its later work, wait instead for an event recorded after {at(first)}."
     for wait in waits:
         if wait.mark.lane == first.lane and order.before(first, wait):
             return Explanation(f"{problem} The wait at {at(wait)} holds only {who(wait.lane)}.", repair)
     for wait in waits:
-        if first.kind != "collective" and (wait.lane, wait.mark.lane) == (first.lane, second.lane):
+        if not _has_handle(first) and (wait.lane, wait.mark.lane) == (first.lane, second.lane):
             return Explanation(f"{problem} The wait at {at(wait)} goes the other way.", repair)
     if own:
         return Explanation(f"{problem} The wait at {at(own[0])} is for {who(own[0].mark.lane)}.", repair)
@@ -64,9 +68,14 @@ def caveats(*ops: Op) -> str:
     return "".join(notes)
 
 
+def _has_handle(op: Op) -> bool:
+    """Whether it is an asynchronous collective. A synchronous one runs on the caller's own stream."""
+    return op.kind == "collective" and op.lane.name.startswith(("NCCL", "Gloo"))
+
+
 def _wait_before(first: Op, second: Op, here: str) -> str:
     producer = code(first.lane, "that_stream")
-    if first.kind == "collective":
+    if _has_handle(first):
         where = (
             "" if second.lane.is_host or second.kind == "collective" else f", with {who(second.lane)} current"
         )
@@ -102,7 +111,7 @@ def explain_reuse(reuse: Reuse) -> Explanation:
     )
     if user == owner:
         return Explanation(problem, _wait_before(used, op, at(op)))
-    if used.kind == "collective":
+    if _has_handle(used):
         return Explanation(problem, f"Call `wait()` on the collective's handle with {who(owner)} current.")
     user_code = code(user, "the_stream_that_uses_it")
     return Explanation(

@@ -16,7 +16,9 @@ def line(source: Source | None, near: Source | None) -> str:
 
 def who(lane: Lane) -> str:
     """A lane in a sentence: a variable's name as code, and a description with its article."""
-    return f"`{lane.name}`" if _is_variable(lane) else f"the {lane.name}"
+    if _is_variable(lane):
+        return f"`{lane.name}`"
+    return lane.name if re.search(r" \d+$", lane.name) else f"the {lane.name}"
 
 
 def code(lane: Lane, otherwise: str) -> str:
