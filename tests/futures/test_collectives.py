@@ -277,7 +277,7 @@ def test_coalescing(nccl, device):
         (lambda: dist.all_reduce(gpu(1, 2, 3, 4)[::2]), "ValueError"),
         (lambda: dist.all_gather_into_tensor(gpu(1, 2, 3), gpu(1)), "ValueError"),
         (lambda: dist.all_gather_into_tensor(gpu(1, 2).double(), gpu(1)), "TypeError"),
-        (lambda: dist.all_to_all_single(gpu(1, 2, 3), gpu(1, 2, 3)), "RuntimeError"),
+        (lambda: dist.all_reduce(gpu(1, 2, 3, 4).view(2, 2).t()), "ValueError"),
     ],
 )
 def test_nccl_errors(nccl, call, error):

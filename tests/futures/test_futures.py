@@ -54,6 +54,7 @@ class Box:
         (GPU, lambda fut: fut.value(), 0),
         (GPU, lambda fut: fut.then(lambda fut: fut.value()).wait(), 1),
         (GPU, lambda fut: fut.then(lambda fut: fut).wait().value(), 0),
+        (GPU, lambda fut: torch.futures.collect_all([fut]).wait()[0].value(), 1),
         (None, lambda fut: fut.wait(), 0),
         (None, lambda fut: fut.then(lambda fut: fut.value()).wait(), 0),
     ],

@@ -14,6 +14,11 @@ def tensors_in(value: object) -> list[torch.Tensor]:
     return torch._jit_internal._extract_tensors(value)
 
 
+def on_each_read(future: Any, callback: Callable[[Any], object]) -> None:
+    """Call it with the value whenever `wait` or `value` is about to return."""
+    future._set_unwrap_func(callback)
+
+
 def at_end_of_backward(callback: Callable[[], None]) -> None:
     """Call it when the running backward pass has run all of its nodes, or now if no node is running."""
     if torch._C._current_autograd_node() is None:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.futures import Future
 
-from streamschool.internals.futures import NativeFuture, tensors_in
+from streamschool.internals.futures import NativeFuture, on_each_read, tensors_in
 from streamschool.virtual.backward import in_user_view
 from streamschool.virtual.errors import DeadlockError
 from streamschool.virtual.machine import Machine, current_machine
@@ -167,8 +167,13 @@ def _then(self: Future, callback: Callable[[Future], Any]) -> Future:
     return child
 
 
+def _wait_all(futures: list[Future]) -> list[Any]:
+    return [future.wait() for future in futures]
+
+
 def _collect_all(futures: list[Future]) -> Future:
     collected: Future = Future()
+    on_each_read(collected, _wait_all)
     remaining = list(futures)
 
     def count(_: Future) -> None:
@@ -194,6 +199,6 @@ def installed() -> AbstractContextManager[None]:
             (Future, "add_done_callback", _add_done_callback),
             (Future, "then", _then),
             (torch.futures, "collect_all", _collect_all),
-            (torch.futures, "wait_all", lambda futures: [future.wait() for future in futures]),
+            (torch.futures, "wait_all", _wait_all),
         ]
     )

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from streamschool.internals.modes import plain_torch
+from streamschool.trace.model import Source
 from streamschool.trace.operators import Touch
 from streamschool.virtual import costs
 from streamschool.virtual.buffers import host_buffer, raw
@@ -18,7 +19,7 @@ from streamschool.virtual.distributed.plans import Plan
 from streamschool.virtual.distributed.transport import Transfer, Transport
 from streamschool.virtual.errors import DeadlockError, NotModelledError
 from streamschool.virtual.futures import pending_future
-from streamschool.virtual.machine import Machine
+from streamschool.virtual.machine import PRIORITIES, Machine
 from streamschool.virtual.schedule import Task, Timeline
 from streamschool.virtual.workers import workers_of
 
@@ -53,7 +54,7 @@ class _Staged:
     def __init__(self, machine: Machine, transport: Transport, plan: Plan) -> None:
         self._machine, self._plan, self.on_host = machine, plan, plan.over(_staging_buffer)
         device = machine.check_device(plan.device)
-        with machine.borrowed_stream(device, "Gloo stream", priority=-1) as stream:
+        with machine.borrowed_stream(device, "Gloo stream", priority=PRIORITIES[1]) as stream:
             machine.order(machine.current_stream(device), stream, "collective")
         for tensor in plan.tensors:
             machine.memory.record_stream(tensor, stream)
@@ -65,7 +66,7 @@ class _Staged:
             self._transfer = transport.start(self.on_host, tag, now + duration)
             return lambda: now + duration
 
-        machine.launch(stream, "copy out", "copy", 0, start, touched, external=True)
+        machine.launch(stream, "copy out", "collective", 0, start, touched, external=True)
         self.copied_out = machine.mark(stream, "collective")
 
     def wait_for_peers(self) -> float:
@@ -75,8 +76,10 @@ class _Staged:
         with plain_torch():
             self._transfer.deliver()
         copy, duration, touched = _copy(self.on_host.writes, self._plan.writes)
-        self._machine.launch(self.copied_out.timeline, "copy back", "copy", duration, copy, touched)
-        return self._machine.mark(self.copied_out.timeline, "collective")
+        stream = self.copied_out.timeline
+        task = self._machine.launch(stream, "copy back", "collective", duration, copy, touched)
+        _credit(task, self.copied_out.source)
+        return self._machine.mark(stream, "collective")
 
 
 class GlooWork(dist.Work):
@@ -84,7 +87,7 @@ class GlooWork(dist.Work):
 
     def __init__(self, machine: Machine, worker: Timeline, plan: Plan, path: _OnHost | _Staged) -> None:
         super().__init__()
-        self._machine, self._worker, self._outputs = machine, worker, plan.outputs
+        self._machine, self._worker, self._plan = machine, worker, plan
         self._duration = LATENCY + plan.nbytes / BYTES_PER_SECOND
         self._copied_back: Task | None = None
         self._end: Task | None = None
@@ -105,12 +108,13 @@ class GlooWork(dist.Work):
         try:
             if path.copied_out:
                 machine.wait(worker, path.copied_out, "synchronize")
-            machine.launch(worker, plan.name, "collective", 0, start, plan.touched, external=True)
+            task = machine.launch(worker, plan.name, "collective", 0, start, plan.touched, external=True)
+            _credit(task, self._job.handed_over.source)
         except RuntimeError as error:
             return self._future.set_exception(error)
         self._copied_back = path.copy_back()
         self._join("wait_event")  # on this thread, the current stream is the default stream
-        self._future.set_result(self._outputs)
+        self._future.set_result(self._plan.outputs)
         self._end = machine.mark(worker, "collective")
 
     def _join(self, via: str) -> None:
@@ -134,7 +138,7 @@ class GlooWork(dist.Work):
         return self._future
 
     def result(self) -> list[Tensor]:
-        return self._outputs
+        return self._plan.outputs
 
 
 class Gloo:
@@ -155,6 +159,12 @@ class Gloo:
         """Put a real collective of CPU tensors on the clock and in the trace."""
         worker = Timeline(f"Gloo {plan.name}", None) if plan.is_point_to_point else next(self._workers)
         return GlooWork(self._machine, worker, plan, _OnHost(plan, real, self._machine.host.time))
+
+
+def _credit(task: Task, call: Source | None) -> None:
+    """A worker's step belongs to the line that started the collective, not to the one that ran the job."""
+    if task.step:
+        task.step.source = call
 
 
 def _staging_buffer(tensor: Tensor) -> Tensor:

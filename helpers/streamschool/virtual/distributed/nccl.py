@@ -4,13 +4,14 @@ from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
 from streamschool.virtual import costs
 from streamschool.virtual.distributed.plans import Plan
-from streamschool.virtual.distributed.transport import Transfer, Transport, in_memory_order
+from streamschool.virtual.distributed.transport import Transfer, Transport
 from streamschool.virtual.futures import enqueued_future
 from streamschool.virtual.machine import Machine
 from streamschool.virtual.memory import raw
@@ -68,7 +69,7 @@ class Nccl:
         return self._launch([plan for plan, _ in batch], batch[-1][1], "NCCL stream")
 
     def run(self, plan: Plan, asynchronous: bool) -> NcclWork | None:
-        if not all(in_memory_order(tensor).is_contiguous() for tensor in plan.tensors):
+        if not all(map(_is_contiguous, plan.tensors)):
             raise ValueError("Tensors must be contiguous")
         if self._batch is not None:
             self._batch.append((plan, asynchronous))
@@ -131,3 +132,8 @@ class Nccl:
             while stash:  # record_stream tells the trace that the free is safe, and orders nothing else
                 machine.memory.record_stream(stash.pop(), end.timeline)
             self._stashes.popleft()
+
+
+def _is_contiguous(tensor: Tensor) -> bool:
+    formats = torch.contiguous_format, torch.channels_last, torch.channels_last_3d
+    return any(tensor.is_contiguous(memory_format=memory_format) for memory_format in formats)

@@ -122,13 +122,13 @@ class Transport:
         return incoming
 
 
-def in_memory_order(tensor: Tensor) -> Tensor:
-    """Like NCCL, move a dense tensor as it lies in memory, also a transposed one."""
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    """Like NCCL, move a dense tensor as it lies in memory, which matters for channels-last."""
     return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
 
 
 def _pack(tensors: list[Tensor]) -> Tensor:
-    parts = [in_memory_order(tensor).contiguous().view(-1) for tensor in tensors if tensor.numel()]
+    parts = [_in_memory_order(tensor).contiguous().view(-1) for tensor in tensors if tensor.numel()]
     parts = [part.as_strided(part.shape, [1]).view(torch.uint8) for part in parts]
     return torch.cat(parts) if parts else torch.empty(0, dtype=torch.uint8)
 
@@ -144,5 +144,5 @@ def _unpack(plan: Plan, incoming: dict[int, Tensor]) -> None:
         value = functools.reduce(REDUCTIONS[plan.reduction], parts)
         if plan.reduction == "AVG":
             value = value / len(parts)
-        target = in_memory_order(tensor)
+        target = _in_memory_order(tensor)
         target.copy_(value.view(target.shape))
