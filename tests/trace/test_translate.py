@@ -177,3 +177,9 @@ def test_kernels_go_to_their_own_stream_while_a_worker_is_launching():
         0.0,
     )
     assert (main.start, worker.start) == (4.0, 10.0)
+
+
+def test_a_free_just_before_the_run_does_not_shift_the_history():
+    notes = [signal("alloc", X), *order(MAIN, SIDE, "future.wait"), write(SIDE), signal("free", X)]
+    history = [action("free_requested"), action("free_completed"), action("alloc"), action("free_requested")]
+    assert findings([*notes, signal("alloc", X), write(MAIN)], [*history, action("alloc")]) == []

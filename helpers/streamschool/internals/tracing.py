@@ -119,9 +119,6 @@ def gpu_callbacks(callbacks: Mapping[str, Callable[..., None]]) -> Iterator[None
 def allocator_history() -> Iterator[list[list[dict[str, Any]]]]:
     """When the block ends, the list holds each device's allocator actions, oldest first."""
     history: list[list[dict[str, Any]]] = []
-    if torch.cuda.get_allocator_backend() != "native":
-        yield history
-        return
     is_ours = not torch._C._cuda_isHistoryEnabled()
     if is_ours:
         torch.cuda.memory._record_memory_history(context=None, max_entries=sys.maxsize, clear_history=True)

@@ -35,7 +35,10 @@ def recording_cuda(log: Log, *, times: bool) -> Iterator[None]:
     if times and tracing.profiler_is_running():
         raise RuntimeError("record takes device times from torch.profiler, which is already running")
     torch.cuda.init()
-    devices = range(torch.cuda.device_count())
+    is_native = torch.cuda.get_allocator_backend() == "native"
+    if not is_native:
+        log.unseen("allocations and frees, because the allocator is not PyTorch's own")
+    devices = range(torch.cuda.device_count() if is_native else 0)
     for device in filter(torch.cuda.memory_reserved, devices):  # the others should not be given a context
         torch.cuda.synchronize(device)
     observer = Observer(log)
@@ -47,7 +50,8 @@ def recording_cuda(log: Log, *, times: bool) -> Iterator[None]:
         with ExitStack() as stack:
             if times:
                 kernels = stack.enter_context(tracing.profiled_kernels())
-            history = stack.enter_context(tracing.allocator_history())
+            if is_native:
+                history = stack.enter_context(tracing.allocator_history())
             before = [_memory_now(device) for device in devices] if times else []
             stack.enter_context(tracing.gpu_callbacks(observer.callbacks()))
             stack.enter_context(wrapped(observer))

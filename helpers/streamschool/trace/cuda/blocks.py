@@ -1,9 +1,9 @@
 """The life of each block of CUDA memory, with the `recordStream` calls that C++ code made unseen."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from dataclasses import dataclass, field
 
-from streamschool.trace.cuda.history import Entry
+from streamschool.trace.cuda.history import Entries, Entry
 from streamschool.trace.cuda.signals import Signal
 from streamschool.trace.cuda.writer import Writer
 from streamschool.trace.log import HOST
@@ -22,7 +22,7 @@ class Block:
 
 
 class Blocks:
-    def __init__(self, writer: Writer, entries: dict[tuple[str, int], deque[Entry]]) -> None:
+    def __init__(self, writer: Writer, entries: Entries) -> None:
         self._writer, self._entries = writer, entries
         self._blocks: dict[int, Block] = defaultdict(Block)
         self._waited: set[Mark] = set()
@@ -46,8 +46,8 @@ class Blocks:
 
     def record_stream(self, signal: Signal) -> None:
         address, block = signal.subject, self._blocks[signal.subject]
-        if block.alloc is None and (frees := self._entries.get(("free", address))):
-            block.alloc = _alloc(address, frees[0], None, 0.0)
+        if block.alloc is None and (entries := self._entries.get(address)):
+            block.alloc = _alloc(address, entries[0], None, 0.0)
         if block.alloc is not None:  # else it is older than the run and outlives it
             block.recorded += (signal.lane,) * (signal.lane not in block.recorded)
             self._record(signal, signal.lane, block.alloc)
@@ -72,7 +72,9 @@ class Blocks:
         self._writer.steps.append(step)
 
     def _next_entry(self, signal: Signal) -> Entry | None:
-        entries = self._entries.get((signal.what, signal.subject))
+        entries = self._entries.get(signal.subject)
+        if entries and entries[0].is_free != (signal.what == "free"):
+            entries.popleft()  # the history begins a moment before the callbacks do
         if not entries:
             self._writer.log.unseen("allocations and frees that are missing from the allocator's history")
             return None

@@ -20,17 +20,19 @@ _RELEASES = ("segment_free", "segment_unmap")
 class Entry(NamedTuple):
     """What the history says about one allocation or free."""
 
+    is_free: bool
     owner: Lane
     nbytes: int
     deferred: bool
     after_release: bool  # memory went back to CUDA since the entry before, and that waits for the device
 
 
-def entries_by_address(
-    history: Sequence[list[Action]], stream: Callable[[int, int], Lane]
-) -> dict[tuple[str, int], deque[Entry]]:
-    """The history's allocations and frees, oldest first, under ("alloc" or "free", address)."""
-    entries: dict[tuple[str, int], deque[Entry]] = defaultdict(deque)
+Entries = dict[int, deque[Entry]]
+
+
+def entries_by_address(history: Sequence[list[Action]], stream: Callable[[int, int], Lane]) -> Entries:
+    """The history's allocations and frees, oldest first, for each address."""
+    entries: Entries = defaultdict(deque)
     for device, actions in enumerate(history):
         released = False
         for action, following in zip(actions, [*actions[1:], None], strict=False):
@@ -39,8 +41,10 @@ def entries_by_address(
                 released = True
             elif name in ("alloc", "free_requested"):
                 deferred = name != "alloc" and not _completes(action, following)
-                entry = Entry(stream(device, action["stream"]), action["size"], deferred, released)
-                entries[name.removesuffix("_requested"), action["addr"]].append(entry)
+                entry = Entry(
+                    name != "alloc", stream(device, action["stream"]), action["size"], deferred, released
+                )
+                entries[action["addr"]].append(entry)
                 released = False
     return entries
 

@@ -77,6 +77,10 @@ class Observer(tracing.Mode):
             self._threads[ident] = Thread(HOST if is_pythons else self.log.lane(ident, "cpu", "Gloo worker"))
         return self._threads[ident]
 
+    def forget_thread(self) -> None:
+        """For a thread that begins or ends, because the system reuses their ids."""
+        self._threads.pop(threading.get_ident(), None)
+
     @contextmanager
     def following(self) -> Iterator[Thread]:
         """See this thread's operators. Backward runs on it too, with the same streams as ever."""

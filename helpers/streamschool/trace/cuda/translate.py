@@ -1,11 +1,10 @@
 """Turn the observer's notes into the steps of a trace. Nothing here needs a GPU."""
 
-from collections import deque
 from collections.abc import Iterable
 
 from streamschool.trace.cuda.blocks import Blocks
 from streamschool.trace.cuda.gloo import Gloo
-from streamschool.trace.cuda.history import Entry
+from streamschool.trace.cuda.history import Entries
 from streamschool.trace.cuda.signals import Call, Signal
 from streamschool.trace.cuda.writer import Launch, Writer
 from streamschool.trace.log import HOST, Log
@@ -14,9 +13,7 @@ from streamschool.trace.model import Mark
 _VIA_OF_OPERATOR = {"_local_scalar_dense": "item", "_to_copy": "blocking copy", "copy_": "blocking copy"}
 
 
-def translate(
-    notes: Iterable[Call | Signal], entries: dict[tuple[str, int], deque[Entry]], log: Log
-) -> list[Launch]:
+def translate(notes: Iterable[Call | Signal], entries: Entries, log: Log) -> list[Launch]:
     """Append the steps to `log`, and return when each operator was launched."""
     writer = Writer(log)
     gloo = Gloo(writer)

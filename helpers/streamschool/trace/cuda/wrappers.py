@@ -212,8 +212,12 @@ def _start_thread(observer: Observer, original: Original, thread: threading.Thre
 
     def followed() -> None:
         del thread.run  # which would otherwise keep the thread's arguments alive
-        with observer.following():
-            run()
+        observer.forget_thread()
+        try:
+            with observer.following():
+                run()
+        finally:
+            observer.forget_thread()
 
     thread.run = followed  # type: ignore[method-assign]
     original(thread)
