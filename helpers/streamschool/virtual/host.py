@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder
 from types import FrameType
@@ -24,9 +25,12 @@ _LIBRARIES = frozenset({"streamschool", *sys.stdlib_module_names})
 
 @contextmanager
 def intercepting() -> Iterator[None]:
-    """Route this thread's torch calls to the virtual GPUs."""
-    with TensorMode(), OperatorMode(), cuda_autocast_for_all_tensors():
+    """Route this thread's torch calls to the virtual GPUs, unless they already go there."""
+    if has_function_mode(TensorMode):
         yield
+    else:
+        with TensorMode(), OperatorMode(), cuda_autocast_for_all_tensors():
+            yield
 
 
 def host_patches(machine: Machine) -> Iterator[Patch]:
@@ -38,7 +42,7 @@ def host_patches(machine: Machine) -> Iterator[Patch]:
             f"{name}_ns",
             _clock(machine, getattr(time, f"{name}_ns"), origin, lambda now: int(now * 1e9)),
         )
-    real_sleep, real_start = time.sleep, threading.Thread.start
+    real_sleep, real_start, real_submit = time.sleep, threading.Thread.start, ThreadPoolExecutor.submit
 
     def sleep(seconds: float) -> None:
         real_sleep(seconds)
@@ -50,6 +54,12 @@ def host_patches(machine: Machine) -> Iterator[Patch]:
             thread.run = intercepting()(thread.run)  # type: ignore[method-assign]
         real_start(thread)
 
+    def submit(pool: ThreadPoolExecutor, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return real_submit(
+            pool, intercepting()(job) if has_function_mode(TensorMode) else job, *args, **kwargs
+        )
+
+    yield ThreadPoolExecutor, "submit", submit  # whose threads may be older than the block
     yield time, "sleep", sleep
     yield threading.Thread, "start", start
 

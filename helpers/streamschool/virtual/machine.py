@@ -230,22 +230,21 @@ class Machine:
             return self.schedule.reached(mark, self.host.time)
 
     def poll(self, mark: Task, via: str = "query") -> bool:
-        """As `reached`, but a failure takes time, so that a loop ends, and a success orders the host."""
-        if not self.reached(mark):
-            return self._fail_poll(mark.timeline)
-        mark.timeline.failed_polls = 0
-        self.wait(self.host, mark, via)
-        return True
+        """As `reached`, but it takes time, so that a loop ends, and a success orders the host."""
+        if done := self._ask(mark.timeline, mark):
+            self.wait(self.host, mark, via)
+        return done
 
     def poll_stream(self, stream: Timeline) -> bool:
-        if stream.tasks and not self.reached(stream.tasks[-1]):
-            return self._fail_poll(stream)
-        return self.poll(self.mark(stream, "query"))
+        if done := self._ask(stream, stream.tasks[-1] if stream.tasks else None):
+            self.order(stream, self.host, "query")
+        return done
 
-    def _fail_poll(self, timeline: Timeline) -> bool:
+    def _ask(self, timeline: Timeline, task: Task | None) -> bool:
         self.spend(costs.CALL * costs.POLL_GROWTH**timeline.failed_polls)
-        timeline.failed_polls += 1
-        return False
+        done = self.reached(task) if task else timeline.time <= self.host.time
+        timeline.failed_polls = 0 if done else timeline.failed_polls + 1
+        return done
 
     def synchronize(self, stream: Timeline, via: str) -> None:
         """Block the host until `stream` is idle."""

@@ -2,10 +2,11 @@
 
 import gc
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -164,25 +165,30 @@ class DeviceMemory:
 
     def bring_home(self) -> None:
         """Turn the tensors that outlive the machine into plain CPU tensors, with their values."""
-        storages: dict[Buffer, torch.UntypedStorage] = {}
-        survivors = gc.get_referrers(*_subclasses(torch.Tensor)) if self.live else []
-        tensors = [item for item in survivors if issubclass(type(item), torch.Tensor)]
-        with plain_torch():
-            for tensor in tensors:
-                buffer = buffer_of(tensor)
-                if buffer is None or buffer.memory is not self:
-                    continue
-                if buffer not in storages:
-                    storages[buffer] = buffer.alias(byte_layout(buffer.nbytes)).clone().untyped_storage()
-                dtype, shape, strides = layout_of(tensor)
-                with torch.inference_mode(tensor.is_inference()), plain_torch():
-                    plain = torch.empty(0, dtype=dtype).set_(
-                        storages[buffer], tensor.storage_offset(), shape, strides
-                    )
-                    tensor.data = with_flags_of(tensor, plain)
-                if tensor.is_leaf and tensor.grad is not None:
-                    tensors.append(tensor.grad)
+        storages: WeakKeyDictionary[Buffer, torch.UntypedStorage] = WeakKeyDictionary()
+        types = set(_subclasses(torch.Tensor))
+        for generation in range(3):  # the young ones are few, and usually hold them all
+            for item in gc.get_objects(generation) if self.live else ():
+                if type(item) in types:
+                    self._bring_home(item, storages)
         self.segments.clear()
+
+    def _bring_home(
+        self, tensor: torch.Tensor, storages: MutableMapping[Buffer, torch.UntypedStorage]
+    ) -> None:
+        with torch.inference_mode(False), plain_torch():
+            buffer = buffer_of(tensor)
+            if buffer is None or buffer.memory is not self:
+                return
+            if buffer not in storages:
+                storages[buffer] = buffer.alias(byte_layout(buffer.nbytes)).clone().untyped_storage()
+            dtype, shape, strides = layout_of(tensor)
+            with torch.inference_mode(tensor.is_inference()), plain_torch():
+                plain = torch.empty(0, dtype=dtype, device="cpu")
+                plain.set_(storages[buffer], tensor.storage_offset(), shape, strides)
+                tensor.data = with_flags_of(tensor, plain)
+            if tensor.is_leaf and tensor.grad is not None:
+                self._bring_home(tensor.grad, storages)
 
 
 def _subclasses(base: type) -> Iterator[type]:

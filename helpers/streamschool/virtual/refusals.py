@@ -32,6 +32,16 @@ def refuse(what: str) -> Callable[..., NoReturn]:
     return refusal
 
 
+class _LegacyType(type):
+    """`torch.cuda.FloatTensor` and its kin, which still serve `isinstance` and `Tensor.type`."""
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch.Tensor) and instance.type() == f"torch.cuda.{cls.__name__}"
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotModelledError(f'torch.cuda.{cls.__name__}(...); use torch.tensor(..., device="cuda")')
+
+
 def refusal_patches() -> Iterator[Patch]:
     for topic, names in _FUNCTIONS.items():
         yield from ((torch.cuda, name, refuse(f"{topic} (torch.cuda.{name})")) for name in names)
@@ -41,6 +51,11 @@ def refusal_patches() -> Iterator[Patch]:
     yield torch.cuda.ExternalStream, "__new__", refuse("raw CUDA handles (torch.cuda.ExternalStream)")
     yield torch.cuda, "MemPool", refuse("other allocators (torch.cuda.MemPool)")
     yield torch.autograd.profiler.profile, "__init__", refuse("torch.profiler; use streamschool.record")
+    for owner in (torch, torch.utils.dlpack):
+        yield owner, "to_dlpack", refuse("handing memory to other libraries (DLPack)")
+    for name, legacy in list(vars(torch.cuda).items()):
+        if isinstance(legacy, type(torch.FloatTensor)):
+            yield torch.cuda, name, _LegacyType(name, (), {"__module__": "torch.cuda", "dtype": legacy.dtype})
     # Only real streams and events have these methods.
     for real, methods in ((torch.cuda.Stream, []), (torch.cuda.Event, ["record", "wait"])):
         outsider = refuse(f"a real {real.__name__.lower()}, made outside this virtual_gpus block")
