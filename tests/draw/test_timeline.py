@@ -173,7 +173,7 @@ def test_memory_appears_where_some_is_pending_or_on_request():
     program.free("default")
     program.sample(0, 1 << 20, 2 << 20)
     picture = draw.timeline(program.trace)
-    assert "free" in texts(picture) and "pending 1 MiB" in picture.alt
+    assert "host frees" in texts(picture) and "pending 1 MiB" in picture.alt
     assert where(picture, theme.PENDING).sum() > 10_000
 
 

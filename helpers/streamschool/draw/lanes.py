@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from streamschool.draw.layout import kind_of
-from streamschool.trace.model import Alloc, Lane, Mark, Op, Step, Trace, Wait
+from streamschool.draw.layout import kind_of, lane_of
+from streamschool.trace.model import Lane, Mark, Op, Step, Trace, Wait
 
 MOST_ROWS, MOST_IDLE_ROWS = 12, 2
 WORK = ("compute", "copy", "collective", "sleep")
@@ -18,13 +18,13 @@ class Lanes:
     def __init__(self, trace: Trace, marked: Sequence[Step], lane_order: Sequence[Lane]) -> None:
         self.steps = trace.steps
         self.index = {step: i for i, step in enumerate(trace.steps)}
-        self.kind = np.array([kind_of(step) for step in trace.steps], "U10")
+        self.kind = np.array([kind_of(step) for step in trace.steps], "U13")
         self.is_work = np.isin(self.kind, WORK)
         rows = _rows(trace, [step for step in marked if step in self.index], lane_order)
         several_gpus = len({lane.device for lane in lane_order if not lane.is_host}) > 1
         self.names = [_name(row, several_gpus) for row in rows]
         row_of = {lane: i for i, row in enumerate(rows) for lane in row}
-        self.row = np.array([row_of.get(step.lane, -1) for step in trace.steps], int)
+        self.row = np.array([row_of.get(lane_of(step), -1) for step in trace.steps], int)
         self.host_row = np.array([row_of.get(step.host, -1) for step in trace.steps], int)
         self.waits = self._waits_worth_an_arrow()
 
@@ -57,8 +57,8 @@ def lanes_in(traces: Sequence[Trace]) -> list[Lane]:
 
 def _rows(trace: Trace, marked: Sequence[Step], order: Sequence[Lane]) -> list[list[Lane]]:
     """The lanes of each row. Many streams that only wait share a row, as do the least busy of too many."""
-    load = Counter(step.lane for step in trace.steps if not isinstance(step, Mark | Alloc))
-    essential = {step.lane for step in marked} | {step.host for step in trace.steps}
+    load = Counter(step.lane for step in trace.steps if isinstance(step, Op | Wait))
+    essential = set(map(lane_of, marked)) | {step.host for step in trace.steps}
     working = essential | {step.lane for step in trace.steps if isinstance(step, Op)}
     lanes = [lane for lane in order if load[lane] or lane in essential]
     rest = {lane for lane in lanes if lane not in working}

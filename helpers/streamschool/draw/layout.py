@@ -14,10 +14,10 @@ from streamschool.trace.model import Alloc, Free, Lane, Mark, Op, RecordStream, 
 
 INSTANT = 1e-10  # seconds; the least that an operator takes, so that it has two ends
 OP_WIDTH, WAIT_WIDTH, ENQUEUE_GAP = 10, 5, 3.5  # the least pixels for each, while there is room
-SPARE = 0.22  # the share of the axis that may go to widening short steps
+SPARE = 0.22  # the share of the axis by which widening short steps may move a moment
 NEIGHBOURS = 1  # steps each side of a marked one that keep their full width in a crowded order layout
 Need = tuple[float, float, float]  # from and to, in seconds, and the least pixels between them
-PLAINER = {"_local_scalar_dense": "item", "_to_copy": "copy"}  # operators that no user calls by name
+PLAINER = {"_local_scalar_dense": "item", "_to_copy": "copy", "blocking copy": "copy"}
 POINT_NAMES = {Alloc: "allocate", Free: "free", RecordStream: "record_stream"}
 
 
@@ -26,16 +26,21 @@ def name_of(step: Step) -> str:
     if isinstance(step, Op):
         comment = step.source.text.partition("  # ")[2] if step.kind == "sleep" and step.source else ""
         return comment or PLAINER.get(step.name, step.name)
-    return step.via if isinstance(step, Mark | Wait) else POINT_NAMES[type(step)]
+    return PLAINER.get(step.via, step.via) if isinstance(step, Mark | Wait) else POINT_NAMES[type(step)]
+
+
+def lane_of(step: Step) -> Lane:
+    """Where a step is drawn. Calls to the allocator take effect on the host, whichever stream they name."""
+    return step.lane if isinstance(step, Op | Mark | Wait) else step.host
 
 
 def kind_of(step: Step) -> str:
-    """An operator's kind, "blocked" for the host's wait, "waiting" for a stream's, else "mark" or "point"."""
+    """An operator's kind, "blocked" for the host's wait, "waiting" for a stream's, "mark", "free", ..."""
     if isinstance(step, Op):
         return step.kind
     if isinstance(step, Wait):
         return "blocked" if step.lane.is_host else "waiting"
-    return "mark" if isinstance(step, Mark) else "point"
+    return "mark" if isinstance(step, Mark) else POINT_NAMES[type(step)]
 
 
 def has_times(trace: Trace) -> bool:
@@ -82,12 +87,7 @@ def by_time(
     ]
     begin, end = window or (0, max(*ends, 1e-6))
     axis = Axis(begin, width / (end - begin))
-    for named in (True, False):  # wide enough for the operators' names, if every trace has the room
-        needs = [_needs(trace, spans, axis, width, named) for trace, spans in zip(traces, times, strict=True)]
-        lacking = max(sum(max(0, least - (b - a) * axis.scale) for a, b, least in need) for need in needs)
-        if (share := min(1, SPARE * width / (lacking or 1))) == 1:
-            break
-    needs = [[(a, b, least * share) for a, b, least in need if share * OP_WIDTH >= 2] for need in needs]
+    needs = _affordable_needs(traces, times, axis, width)
     for _ in range(4):  # make room for what is nudged past the end
         warps = [_warp(need, axis) for need in needs]
         overflow = max(float(warp(np.array([end]))[0]) for warp in warps) - width
@@ -123,6 +123,24 @@ def _times(trace: Trace) -> np.ndarray:
         starts.append(start)
         ends.append(end)
     return np.array([[step.issued for step in trace.steps], starts, ends])
+
+
+def _affordable_needs(
+    traces: Sequence[Trace], times: Sequence[np.ndarray], axis: Axis, width: float
+) -> list[list[Need]]:
+    """Room for every operator's name, if no trace is distorted too far by that; else a sliver for each."""
+
+    def needs(named: bool) -> tuple[list[list[Need]], float]:
+        found = [_needs(trace, spans, axis, width, named) for trace, spans in zip(traces, times, strict=True)]
+        return found, max(sum(max(0, least - (b - a) * axis.scale) for a, b, least in need) for need in found)
+
+    roomy, lacking = needs(named=True)
+    nudges = (_warp(need, axis)(spans) - axis(spans) for need, spans in zip(roomy, times, strict=True))
+    if lacking <= 2 * SPARE * width and all(nudge.max(initial=0) <= SPARE * width for nudge in nudges):
+        return roomy
+    slivers, lacking = needs(named=False)
+    share = min(1, SPARE * width / (lacking or 1))
+    return [[(a, b, least * share) for a, b, least in need if share * OP_WIDTH >= 2] for need in slivers]
 
 
 def _needs(trace: Trace, times: np.ndarray, axis: Axis, width: float, named: bool) -> list[Need]:
@@ -171,9 +189,9 @@ def by_order(traces: Sequence[Trace], width: float, marked: Collection[Step]) ->
                 start[i] = end[i] = last_end.get(step.lane, start[i])
             elif kind == "waiting":
                 start[i] = end[i]
-            elif kind == "point":
+            elif type(step) in POINT_NAMES:
                 start[i] = end[i] = (start[i] + end[i]) / 2
-            if kind != "point":
+            if type(step) not in POINT_NAMES:
                 last_end[step.lane] = end[i]
         clock = np.maximum.accumulate([0, *(step.issued for step in trace.steps)])
         layouts.append(Layout(edges[:-1] + gaps, start, end, partial(np.interp, xp=clock, fp=edges)))
@@ -186,7 +204,7 @@ def _columns(trace: Trace, width: float, marked: Collection[Step]) -> np.ndarray
     previous = None
     for i, step in enumerate(trace.steps):
         kind = kind_of(step)
-        if kind in ("mark", "point"):
+        if not isinstance(step, Op | Wait):
             widths[i] = 40 * (step in marked)
             continue
         call = (kind, step.lane, name_of(step), step.source)

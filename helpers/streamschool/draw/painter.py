@@ -10,10 +10,10 @@ from streamschool.draw import theme
 from streamschool.draw.lanes import Lanes
 from streamschool.draw.layout import Layout, name_of
 from streamschool.draw.sheet import NORMAL, SMALL, Font, Rect, Sheet, Spot
-from streamschool.trace.model import Alloc, Step
+from streamschool.trace.model import Step
 
 ROW, BAR = 43, 22  # a row is a strip for labels, then the bars
-MOST_ARROWS, MOST_NAMED_ARROWS, MOST_POINTS, MOST_LABELS = 24, 6, 24, 10
+MOST_ARROWS, MOST_NAMED_ARROWS, MOST_FREES, MOST_LABELS = 24, 6, 24, 10
 THINNEST = 2  # pixels; narrower bars are summed into columns this wide
 FILLS = {
     "waiting": theme.tint(theme.BLOCKED, 0.3),
@@ -46,7 +46,7 @@ class Painter:
         self.kinds: set[str] = set()  # what was drawn, for the legend
         self.arrows_left_out = 0
 
-    def draw(self, notes: Mapping[Step, str], points: bool) -> None:
+    def draw(self, notes: Mapping[Step, str], frees: bool) -> None:
         """Labels go on in order of importance, since each takes only space that is still free."""
         for row in range(len(self.lanes.names)):
             self._draw_row(row)
@@ -59,8 +59,8 @@ class Painter:
         for i in arrows:
             if not self.named[i]:
                 self._label(i, i, name_of(self.lanes.steps[i]), font=SMALL, colour=theme.MUTED)
-        if points:
-            self._draw_points()
+        if frees:
+            self._draw_frees()
         for row in range(len(self.lanes.names)):
             self._label_enqueues(row)
 
@@ -208,32 +208,33 @@ class Painter:
             chosen = _thin_out(pairs[np.unique(stretch, return_index=True)[1]], 2 * MOST_ARROWS)
         self.arrows_left_out = len(pairs) - len(chosen)
         for mark, wait in chosen:
-            source, target = self.bar(mark), self.bar(wait)
-            reach = (
-                BAR / 2 - 1 if target.right - target.left < THINNEST else 0
-            )  # with no bar, to the lane's line
-            tail = (source.right, source.top + BAR / 2)
-            head = (target.right, target.top + reach if source.top < target.top else target.bottom - reach)
-            colour = theme.MUTED if self.arrows_left_out else theme.INK
-            self.sheet.dot(*tail, 2.6, colour)
-            self.sheet.arrow(tail, head, colour)
-            self.sheet.avoid(
-                Rect(head[0] - 3, head[1] - 7, head[0] + 3, head[1] + 7)
-            )  # the line may pass behind
-            self.kinds.add("arrow")
+            self._draw_arrow(mark, wait, theme.MUTED if self.arrows_left_out else theme.INK)
         return list(chosen[:, 1]) if len(pairs) <= MOST_NAMED_ARROWS else []
 
-    def _draw_points(self) -> None:
-        """Frees and `record_stream` calls, at the moment when the host made them."""
-        points = np.flatnonzero(self.shown & (self.lanes.kind == "point")).tolist()
-        for i in points if len(points) <= MOST_POINTS else ():
-            if not isinstance(step := self.lanes.steps[i], Alloc):
-                x, top, _, _ = self.bar(i)
-                self.sheet.shape(
-                    [(x - 4, top - 1), (x + 4, top - 1), (x, top + 6)], theme.INK, theme.PAPER, 3
-                )
-                if not self.named[i]:
-                    self._label(i, i, name_of(step), font=SMALL, colour=theme.MUTED)
+    def _draw_arrow(self, mark: int, wait: int, colour: str) -> None:
+        source, target = self.bar(mark), self.bar(wait)
+        down = 1 if source.top < target.top else -1
+        upright = target.right - source.right < 12  # a slanted arrow keeps off the bars and their names
+        beside = (self.start <= target.right + 2) & (self.end >= target.right - 2) & (self.end > self.start)
+        meets_bar = (beside & self.shown & (self.lanes.row == self.lanes.row[wait])).any()
+        tail = (source.right, source.top + BAR / 2 + down * (0 if upright else BAR / 2))
+        x, y = target.right, target.top + BAR / 2 - down * (BAR / 2 if meets_bar else 1)
+        self.sheet.dot(*tail, 2.6, colour)
+        self.sheet.arrow(tail, (x, y), colour)
+        top, bottom = sorted([y, y - down * (ROW - BAR)])  # further back, the line may pass behind a label
+        self.sheet.avoid(Rect(x - (3 if upright else 24), top, x + 3, bottom))
+        self.kinds.add("arrow")
+
+    def _draw_frees(self) -> None:
+        frees = np.flatnonzero(self.shown & (self.lanes.kind == "free")).tolist()
+        for i in frees if len(frees) <= MOST_FREES else ():
+            draw_free(self.sheet, self.start[i], self.bar(i).bottom - 2)
+            self.kinds.add("free")
+
+
+def draw_free(sheet: Sheet, x: float, y: float) -> None:
+    for side in (-3, 3):
+        sheet.line([(x - side, y), (x + side, y + 6)], theme.INK, 1.4, layer=3)
 
 
 def _thin_out(items: Sequence | np.ndarray, most: int) -> np.ndarray:

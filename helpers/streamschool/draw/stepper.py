@@ -136,9 +136,7 @@ def _listed(names: Iterable[str]) -> str:
 def _draw_progress(painter: Painter, frame: range, timed: bool) -> str:
     """Point out the line's steps and where the host is. Returns how far the GPU has got, in words."""
     lanes, mine = painter.lanes, np.arange(frame.start, frame.stop)
-    bars = mine[
-        painter.shown[mine] & (lanes.kind[mine] != "point") & (painter.end[mine] > painter.start[mine])
-    ]
+    bars = mine[painter.shown[mine] & (painter.end[mine] > painter.start[mine])]
     for i in bars[-12:]:
         painter.highlight(i, theme.INK)
     if not timed:

@@ -17,7 +17,7 @@ from streamschool.draw.memory_plot import (
     draw_time_axis,
     source_of,
 )
-from streamschool.draw.painter import FILLS, ROW, Painter
+from streamschool.draw.painter import FILLS, ROW, Painter, draw_free
 from streamschool.draw.picture import Picture, themed
 from streamschool.draw.sheet import MARGIN, NORMAL, SMALL, STRONG, Rect, Sheet
 from streamschool.trace.model import Step, Trace
@@ -102,7 +102,7 @@ class Plan:
                     sheet, lanes, self.layouts[i], Rect(self.left, y, RIGHT, y + ROW * len(lanes.names)), upto
                 )
             )
-            painters[-1].draw(self.notes, points=bool(self.memory[i]))
+            painters[-1].draw(self.notes, frees=bool(self.memory[i]))
             y += ROW * len(lanes.names)
             for device in self.memory[i]:
                 self._draw_memory(sheet, i, device, y)
@@ -141,6 +141,7 @@ class Plan:
         series, layout = self.memory[i][device], self.layouts[i]
         top = max(1, *(other[1:].max() for devices in self.memory for other in devices.values()))
         rect = Rect(self.left, y + 16, RIGHT, y + MEMORY_ROW)
+        sheet.line([(rect.left, rect.top), (rect.right, rect.top)], theme.BAND, layer=0)
         x = self.left + layout.place(series[0])
         draw_memory(sheet, rect, x, series[1:], max(x[-1] + 3, self.left + layout.end.max(initial=0)), top)
         name = device if len(self.memory[i]) > 1 else "memory"
@@ -162,13 +163,15 @@ class Plan:
         x = sheet.legend(y, {name: FILLS[kind] for kind, name in KEY.items() if kind in kinds})
         if "enqueue" in kinds:
             sheet.line([(x + 4, y - 6), (x + 4, y + 6)], theme.MUTED, 1.2)
-            sheet.text(x + 12, y, "host enqueues", font=SMALL, colour=theme.MUTED)
-            x += 26 + SMALL.width("host enqueues")
+            x = _caption(sheet, x + 12, y, "host enqueues")
         if "arrow" in kinds:
             sheet.dot(x + 2, y, 2.6, theme.INK)
             sheet.arrow((x + 2, y), (x + 20, y))
-            sheet.text(x + 26, y, "lets the waiter go on", font=SMALL, colour=theme.MUTED)
+            _caption(sheet, x + 26, y, "lets the waiter go on")
         x = sheet.legend(y + 18, LEGEND if any(self.memory) else {})
+        if "free" in kinds:
+            draw_free(sheet, x + 4, y + 15)
+            x = _caption(sheet, x + 13, y + 18, "host frees")
         remarks = {
             "Hollow bars are too short to draw to scale.": "hollow" in kinds,
             "Short steps are widened.": "widened" in kinds and "hollow" not in kinds,
@@ -176,7 +179,13 @@ class Plan:
             "Only some waits have arrows.": any(painter.arrows_left_out for painter in painters),
         }
         remark = " ".join(text for text, applies in remarks.items() if applies)
-        sheet.text(x, y + 18, remark, font=SMALL, colour=theme.MUTED)
+        _caption(sheet, x, y + 18, remark)
+
+
+def _caption(sheet: Sheet, x: float, y: float, text: str) -> float:
+    """Write small print, and return the x at which the next can start."""
+    sheet.text(x, y, text, font=SMALL, colour=theme.MUTED)
+    return x + SMALL.width(text) + 14
 
 
 def _has_pending(trace: Trace) -> bool:
