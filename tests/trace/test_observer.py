@@ -23,7 +23,7 @@ def observed():
     observer = Observer(log)
     with wrapped(observer), observer.following():
         yield log.trace
-    observer.active = False
+    observer.stop()
     translate(observer.notes, {}, log)
 
 
@@ -110,12 +110,19 @@ def races_after_each_wait(rank, world_size):
             x.sum()
         work.wait()
         races[name] = len(analyse(trace).findings)
+    with observed() as trace:
+        with pytest.raises(RuntimeError, match="invalid"):
+            dist.all_gather([x[:1], x[:1]], x, async_op=True)
+        x.sum()
+    races["refused"] = len(analyse(trace).findings)
     return races
 
 
 def test_every_way_of_waiting_for_gloo_counts():
     with Ranks(2, device="cpu") as ranks:
-        assert ranks.run(races_after_each_wait) == [dict.fromkeys(WAITS, 0) | {"nothing": 1}] * 2
+        assert (
+            ranks.run(races_after_each_wait) == [dict.fromkeys(WAITS, 0) | {"nothing": 1, "refused": 0}] * 2
+        )
 
 
 def test_operators_on_fake_tensors_are_left_alone():

@@ -21,7 +21,7 @@ _running: list[Observer] = []
 
 def _stop_in_child() -> None:  # such as a DataLoader's worker
     for observer in _running:
-        observer.active = False
+        observer.stop()
 
 
 os.register_at_fork(after_in_child=_stop_in_child)
@@ -59,7 +59,7 @@ def recording_cuda(log: Log, *, times: bool) -> Iterator[None]:
             observer.origin = time.time()
             yield
     finally:
-        _running.pop().active = False
+        _running.pop().stop()
         launches = translate(observer.notes, entries_by_address(history, observer.stream), log)
         if times:
             add_times(log.trace.steps, launches, kernels, observer.origin)

@@ -7,7 +7,7 @@ import itertools
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -18,11 +18,12 @@ from weakref import WeakKeyDictionary
 import torch
 
 from streamschool.internals import tracing
-from streamschool.internals.operators import OpOverload, composite_kernel, schema_of
+from streamschool.internals.operators import OpOverload, composite_kernel
+from streamschool.trace.cuda.collectives import run_collective
 from streamschool.trace.cuda.signals import Call, Signal, What
 from streamschool.trace.log import HOST, Log
 from streamschool.trace.model import Access, Lane, Op
-from streamschool.trace.operators import Kind, Operator, Touch, access, describe
+from streamschool.trace.operators import Kind, Touch, access, describe
 from streamschool.trace.source import user_source
 
 Accesses = tuple[Access, ...]
@@ -40,6 +41,7 @@ _VIA_OF_FUNCTION = {
     "_engine_run_backward": "backward",
 }
 _VIA_OF_CALLBACK = {"record": "event.record", "wait": "wait"}
+_STREAM_OF_BACKEND = {"nccl": "NCCL stream", "gloo": "Gloo stream"}
 
 
 @dataclass(slots=True)
@@ -48,7 +50,8 @@ class Thread:
     followed: bool = False  # whether its operators are seen
     via: str | None = None  # the call that it is in, where frames would not tell
     inside: list[Signal] | None = None  # where its signals go while it is in an operator
-    host_ops: bool = True
+    host_ops: bool = True  # whether what it computes on the CPU is noted
+    newest_work: Any = None  # held for a moment, so that the collective's caller gets this very object
 
 
 class Observer(tracing.Mode):
@@ -63,7 +66,6 @@ class Observer(tracing.Mode):
         self._streams: dict[tuple[int, int], Lane] = {}
         self._host_bases: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
         self._fresh_bases = itertools.count(_HOST_RANGE, _HOST_RANGE)
-        self._newest_work: Any = None
 
     # Threads and streams
 
@@ -76,6 +78,10 @@ class Observer(tracing.Mode):
             )
             self._threads[ident] = Thread(HOST if is_pythons else self.log.lane(ident, "cpu", "Gloo worker"))
         return self._threads[ident]
+
+    def stop(self) -> None:
+        self.active = False
+        self._threads.clear()
 
     def forget_thread(self) -> None:
         """For a thread that begins or ends, because the system reuses their ids."""
@@ -109,6 +115,7 @@ class Observer(tracing.Mode):
 
     def signal(self, what: What, subject: Any, lane: Lane | None, via: str) -> None:
         thread = self.thread()
+        thread.newest_work = None
         note = Signal(
             what, subject, lane or thread.host, via, thread.host, user_source(), time.time() - self.origin
         )
@@ -132,9 +139,8 @@ class Observer(tracing.Mode):
         if thread.host is HOST and not thread.followed:
             self.log.unseen("the operators of a thread that was already running when the recording began")
         via = thread.via or _via(sys._getframe(1).f_back) or _VIA_OF_CALLBACK.get(what, "synchronize")
-        name = {"nccl": "NCCL stream", "gloo": "Gloo stream"}.get(
-            via, "callback stream" if via.startswith("future") or thread.host is not HOST else "stream"
-        )
+        in_callback = via.startswith("future") or thread.host is not HOST
+        name = _STREAM_OF_BACKEND.get(via, "callback stream" if in_callback else "stream")
         self.signal(what, event, self.stream(tracing.current_device(), stream, name), via)
 
     def _on_memory(self, what: What, address: int) -> None:
@@ -159,15 +165,14 @@ class Observer(tracing.Mode):
         if (composite := composite_kernel(func)) is not None:
             with self.on_this_thread():
                 return composite(*args, **kwargs)
-        operator = describe(func)
-        self._newest_work = None
+        operator, thread = describe(func), self.thread()
+        thread.newest_work = None
         if operator.kind == "collective":
-            return self._collective(func, operator, args, kwargs)
+            return run_collective(self, func, args, kwargs)
         if not operator.touches_memory:
             if operator.name == "record_stream":
                 self._record_stream(*args)
             return func(*args, **kwargs)
-        thread = self.thread()
         inside: list[Signal] = []
         thread.inside, issued = inside, time.time()
         try:
@@ -191,7 +196,7 @@ class Observer(tracing.Mode):
     ) -> None:
         """Note an operator that has just returned. `device` is where it ran, if no tensor says so."""
         returned, thread, source = time.time() - self.origin, self.thread(), user_source()
-        on_stream, on_host, blocks, first = self._accesses(touched, kind)
+        on_stream, on_host, blocks, first = self.accesses(touched, kind)
         device, host, issued = max(device, first), thread.host, issued - self.origin
         if device >= 0:
             lane = self.current_stream(device)
@@ -210,7 +215,7 @@ class Observer(tracing.Mode):
             )
             self.notes.append(Call(op, [], [], returned))
 
-    def _accesses(self, touched: list[Touch], kind: Kind) -> tuple[Accesses, Accesses, list[int], int]:
+    def accesses(self, touched: list[Touch], kind: Kind) -> tuple[Accesses, Accesses, list[int], int]:
         """What a stream touches, what the host touches, the CUDA blocks, and the first CUDA device or -1."""
         on_stream: list[Access] = []
         on_host: list[Access] = []
@@ -242,51 +247,6 @@ class Observer(tracing.Mode):
             lane = self.stream(stream.device_index, torch.cuda.Stream(**ids).cuda_stream)
             self.signal("record_stream", tensor.untyped_storage().data_ptr(), lane, "record_stream")
 
-    def _collective(self, func: OpOverload, operator: Operator, args: Any, kwargs: Mapping[str, Any]) -> Any:
-        named = dict(
-            zip((argument.name for argument in schema_of(func).arguments), args, strict=False), **kwargs
-        )
-        if "process_group" not in named:
-            return func(*args, **kwargs)
-        touched = operator.touched(args, kwargs)
-        where = (touched[0][0] if touched else named["tensor"]).device
-        backend, thread = tracing.backend_name(named["process_group"], where), self.thread()
-        on_stream, on_host, blocks, _ = self._accesses(touched, "collective")
-        lane = self.current_stream(where.index) if where.type == "cuda" else thread.host
-        issued = time.time() - self.origin
-        op = Op(
-            lane=lane,
-            host=thread.host,
-            source=user_source(),
-            issued=issued,
-            name=operator.name,
-            kind="collective",
-            accesses=(*on_stream, *on_host),
-        )
-        call = Call(op, blocks, python_waits=_python_will_wait(sys._getframe(2)))
-        if backend not in ("nccl", "gloo"):
-            self.log.unseen(f"where the collectives of the {backend} backend run")
-        elif on_stream and backend == "gloo":
-            call.runs_on = "staging"
-        elif on_host and named.get("async_op", True):
-            if call.python_waits:
-                call.runs_on = "worker"
-            else:
-                self.log.unseen("waits made in C++ for collectives on CPU tensors, as in DDP on the CPU")
-        self.notes.append(call)  # now, because a worker thread may get to it before it returns
-        outer, thread.inside, thread.via = thread.via, call.inside, backend
-        try:
-            result = func(*args, **kwargs)
-        finally:
-            thread.inside, thread.via, call.returned = None, outer, time.time() - self.origin
-        boxed = result[-1] if isinstance(result, tuple) else result
-        if boxed is not None and named.get("async_op", True) | (backend == "gloo"):
-            # Python's caller gets this very object, if it is still alive by then.
-            self._newest_work = torch.distributed.Work.unbox(boxed)
-            if self._newest_work is not None:
-                self.tokens[self._newest_work] = (call,)
-        return result
-
 
 def _via(frame: FrameType | None) -> str | None:
     """The outermost of the innermost frames that are torch's own ways to synchronise."""
@@ -294,10 +254,3 @@ def _via(frame: FrameType | None) -> str | None:
     while frame is not None and frame.f_code.co_qualname in _VIA_OF_FUNCTION:
         via, frame = _VIA_OF_FUNCTION[frame.f_code.co_qualname], frame.f_back
     return via
-
-
-def _python_will_wait(caller: FrameType) -> bool:
-    """Whether a collective's handle goes to Python code, whose wait can be seen."""
-    module = str(caller.f_globals.get("__name__"))
-    is_python = module == "torch.distributed.distributed_c10d" or not module.startswith(("torch.", __name__))
-    return is_python and not tracing.in_backward()
