@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.cuda import Stream, current_stream, memory_allocated, stream
 from torch.nn.parallel import DistributedDataParallel
 
-from streamschool import RankError, Ranks, check
+from streamschool import RankError, Ranks, check, virtual_gpus
 from streamschool.internals.sleep import busy
 
 DEVICES = ["virtual", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -383,6 +383,25 @@ def test_ddp_on_a_side_stream_matches_one_process_and_checks_clean(ranks_of, bac
     for report in ranks_of("virtual", backend).run(program):
         torch.testing.assert_close(report.result, train(None, 1, device="cpu"))
         assert not report.findings, report
+
+
+def test_a_cpu_model_whose_hook_is_older_than_the_check(ranks_of):
+    def program(rank, world_size):
+        model = DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+        model.register_comm_hook(None, average)
+        with virtual_gpus():
+            report = check(lambda: model(torch.tensor([rank + 1.0])).backward())
+        return model.module.weight.grad.item(), len(report.findings)
+
+    assert ranks_of("cpu", "gloo").run(program) == [(1.5, 0)] * 2
+
+
+def test_functional_collectives_are_refused(ranks_of):
+    def program(rank, world_size):
+        torch.ops._c10d_functional.all_reduce(gpu(1), "sum", dist.group.WORLD.group_name)
+
+    with pytest.raises(RankError, match="do not model collectives called as operators"):
+        ranks_of("virtual", "nccl").run(program)
 
 
 def test_ddp_overlaps_communication_with_backward(ranks_of):

@@ -19,6 +19,10 @@ def on_each_read(future: Any, callback: Callable[[Any], object]) -> None:
     future._set_unwrap_func(callback)
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def at_end_of_backward(callback: Callable[[], None]) -> None:
     """Call it when the running backward pass has run all of its nodes, or now if no node is running."""
     if torch._C._current_autograd_node() is None:

@@ -96,10 +96,13 @@ def nccl_over_gloo(start_batch: Callable[..., None], end_batch: Callable[..., An
     ]
 
 
-def hooks_through(wrap: Callable[[Any], Any]) -> Patch:
-    """A patch that passes each communication hook through `wrap` on its way to DDP's reducer."""
+def hook_patches(wrap: Callable[[Any], Any], register_built_in: Callable[..., Any]) -> list[Patch]:
+    """Pass each communication hook through `wrap` on its way to DDP's reducer, and replace the C++ ones."""
     register = dist._register_comm_hook
-    return dist, "_register_comm_hook", lambda reducer, state, hook: register(reducer, state, wrap(hook))
+    return [
+        (dist, "_register_comm_hook", lambda reducer, state, hook: register(reducer, state, wrap(hook))),
+        (dist, "_register_builtin_comm_hook", register_built_in),
+    ]
 
 
 def reducer_call(operator: Any, args: Sequence[Any]) -> tuple[str, dist.ProcessGroup, list[Any]] | None:

@@ -19,6 +19,7 @@ from streamschool.virtual.distributed.groups import Groups
 from streamschool.virtual.errors import NotModelledError
 from streamschool.virtual.machine import Machine
 from streamschool.virtual.patches import Patch
+from streamschool.virtual.refusals import refuse
 
 
 def _for_the_reducer(future: Future) -> Any:
@@ -50,5 +51,5 @@ def _run_operator(groups: Groups, operator: OpOverload, args: Sequence[Any]) -> 
 def ddp_patches(machine: Machine, groups: Groups) -> list[Patch]:
     return [
         (machine, "on_collective", functools.partial(_run_operator, groups)),
-        process_groups.hooks_through(_wrap_hook),
+        *process_groups.hook_patches(_wrap_hook, refuse("DDP's hooks in C++: use those of ddp_comm_hooks")),
     ]

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
+from streamschool.internals.futures import at_end_of_backward, in_backward
 from streamschool.internals.modes import plain_torch
 from streamschool.trace.model import Source
 from streamschool.trace.operators import Touch
@@ -135,7 +136,14 @@ class GlooWork(dist.Work):
         return self._future.done()
 
     def get_future(self) -> Future:
+        if self._plan.device is None and in_backward():
+            # A CPU model's hook may be older than the block, and hand this future straight to DDP's C++.
+            at_end_of_backward(self._finish_with_callbacks)
         return self._future
+
+    def _finish_with_callbacks(self) -> None:
+        workers_of(self._machine).run_all()
+        self.wait()
 
     def result(self) -> list[Tensor]:
         return self._plan.outputs
