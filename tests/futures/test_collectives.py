@@ -8,6 +8,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 from torch.cuda import Stream, current_stream, memory_allocated, stream
 from torch.nn.parallel import DistributedDataParallel
 
@@ -398,7 +399,7 @@ def test_a_cpu_model_whose_hook_is_older_than_the_check(ranks_of):
 
 def test_functional_collectives_are_refused(ranks_of):
     def program(rank, world_size):
-        torch.ops._c10d_functional.all_reduce(gpu(1), "sum", dist.group.WORLD.group_name)
+        functional.all_reduce(gpu(1), "sum", dist.group.WORLD)
 
     with pytest.raises(RankError, match="do not model collectives called as operators"):
         ranks_of("virtual", "nccl").run(program)
