@@ -1,6 +1,7 @@
 """What a report says, on traces written by hand."""
 
 import json
+import multiprocessing
 import pickle
 
 import pytest
@@ -127,6 +128,13 @@ def test_what_the_recorder_missed_is_stated_in_every_form():
         "a CUDA graph" in form for form in (str(report), report._repr_html_(), json.dumps(report.as_dict()))
     )
     assert "No stream or collective" in str(analyse(Program().trace))
+
+
+def test_a_child_process_is_stated_as_unchecked():
+    child = multiprocessing.get_context("spawn").Process(target=int)
+    report = check(lambda: child.start())
+    child.join()
+    assert "Processes that the program started" in report.unseen[0]
 
 
 def test_text_from_the_program_stays_text():

@@ -1,7 +1,10 @@
 """From a run to its report."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing.process import BaseProcess
 from typing import Any
+from unittest.mock import patch
 
 from streamschool.checker.findings import race_findings, reuse_findings
 from streamschool.checker.held import find_held
@@ -23,9 +26,25 @@ def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         raise TypeError(
             f"check takes a function, not {type(fn).__name__}: write check(fn, x), not check(fn(x))"
         )
-    with recording(times=False) as trace:
+    with observing() as trace:
         trace.result = fn(*args, **kwargs)
     return analyse(trace)
+
+
+@contextmanager
+def observing() -> Iterator[Trace]:
+    """Record the block without device times, and note the processes that it starts."""
+    start = BaseProcess.start
+
+    def noted_start(process: BaseProcess) -> None:
+        if not process.daemon:  # as a DataLoader's workers are, and they don't use the GPU
+            trace.unseen.append(
+                "Processes that the program started. To check ranks, start them with torchrun."
+            )
+        start(process)
+
+    with recording(times=False) as trace, patch.object(BaseProcess, "start", noted_start):
+        yield trace
 
 
 def analyse(trace: Trace) -> Report:
@@ -37,9 +56,9 @@ def analyse(trace: Trace) -> Report:
     findings.sort(key=lambda finding: order.position[finding.second])
     reported = {finding.first.source for finding in findings}
     unsettled = (_unsettled(late) for late in lifetimes.unsettled if late.op.source not in reported)
-    unseen = [*trace.unseen, *dict.fromkeys(unsettled)]
+    unseen = list(dict.fromkeys([*trace.unseen, *unsettled]))
     if not any(isinstance(step, Op) and step.lane != step.host for step in trace.steps):
-        unseen.append("Other processes. No stream or collective did any work in this one.")
+        unseen.append("No stream or collective did any work, so there was nothing to order.")
     return Report(trace, order, findings, find_held(trace, order), unseen)
 
 

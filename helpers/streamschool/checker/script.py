@@ -11,8 +11,7 @@ from typing import Any, TextIO
 
 import torch.distributed as dist
 
-from streamschool.checker.analysis import analyse
-from streamschool.trace import recording
+from streamschool.checker.analysis import analyse, observing
 
 CLEAN, FINDINGS, NO_SCRIPT, SCRIPT_FAILED = range(4)
 
@@ -27,7 +26,7 @@ def check_script(script: str, args: list[str], *, as_json: bool = False) -> int:
     sys.argv = [script, *args]
     sys.path.insert(0, str(Path(script).resolve().parent))
     say = partial(print, file=_reserve_stdout() if as_json else sys.stdout, flush=True)
-    with recording(times=False) as trace:
+    with observing() as trace:
         trace.result, error = _run(script)  # its globals stay alive, so the end of the script frees nothing
     if error:
         trace.unseen.append(f"The rest of the script, which failed with {error}")
