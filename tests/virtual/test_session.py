@@ -108,6 +108,11 @@ def test_bad_options_are_named(options):
         pass
 
 
+def test_a_second_thread_cannot_enter():
+    with virtual_gpus(), concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert "another thread" in str(pool.submit(virtual_gpus().__enter__).exception())
+
+
 def test_two_gpus_do_not_mix():
     with virtual_gpus(2):
         with torch.cuda.device(1):
@@ -185,6 +190,7 @@ REFUSED = {
     "DataParallel": lambda x: nn.DataParallel(nn.Linear(2, 2).cuda())(x),
     "torch.profiler": lambda x: torch.profiler.profile().start(),
     "autocast": lambda x: torch.autocast("cpu").__enter__(),
+    "cudnn_convolution": lambda x: torch.cudnn_convolution(x, x, [0], [1], [1], 1, False, False, False),
     "FloatTensor": lambda x: torch.cuda.FloatTensor([1.0]),
 }
 

@@ -38,10 +38,12 @@ def _kernel_for(func: OpOverload) -> Callable[..., Any]:
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         with no_function_modes(), without_cuda_autocast():
-            dtypes: list[torch.dtype] = []
-            replace(
-                [args, [*kwargs.values()]], lambda value: _is_eligible(value) and dtypes.append(value.dtype)
-            )
+            flat = [
+                item
+                for value in (*args, *kwargs.values())
+                for item in (value if isinstance(value, list) else [value])
+            ]
+            dtypes = {value.dtype for value in flat if _is_eligible(value)}
             if not dtypes:
                 return func(*args, **kwargs)
             if name == "binary_cross_entropy":

@@ -163,7 +163,7 @@ def backward_patches(machine: Machine) -> Iterator[Patch]:
             if backward
             else []
         )
-        outer, context.follow_backward = context.follow_backward, backward and backward.follow
+        outer, context.follow_backward = context.follow_backward, backward.follow if backward else None
         try:
             return real(outputs, *args, **kwargs)
         finally:

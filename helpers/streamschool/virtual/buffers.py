@@ -27,6 +27,7 @@ MAX_DEVICES = 16
 FIRST_INDEX = 64
 HIDDEN_DEVICES = [torch.device("cpu", FIRST_INDEX + index) for index in range(MAX_DEVICES)]
 CUDA_DEVICES = [torch.device("cuda", index) for index in range(MAX_DEVICES)]
+CUDA_NAMES = [*map(str, CUDA_DEVICES)]
 
 Layout = tuple[torch.dtype, Sequence[int], Sequence[int]]  # with shape and strides
 
@@ -174,11 +175,25 @@ def raw(tensor: torch.Tensor) -> torch.Tensor:
     return alias
 
 
-def address_of(tensor: torch.Tensor) -> int:
-    base = buffer_of(tensor) or host_buffer(tensor)
-    return base.address + int(tensor.storage_offset()) * tensor.element_size()
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements fill their span, in any order."""
+    return span(layout_of(tensor)) == tensor.nbytes and (tensor.is_contiguous() or 0 not in tensor.stride())
+
+
+def check_overlap(written: torch.Tensor, read: torch.Tensor) -> None:
+    """torch's rule for elementwise operators, which it cannot apply to `raw` aliases."""
+    if buffer_of(written) is not buffer_of(read) or not (is_dense(written) and is_dense(read)):
+        return
+    a, b = access_of(written, True), access_of(read, False)
+    is_same = (a.address, a.strides, written.nbytes) == (b.address, b.strides, read.nbytes)
+    if not is_same and max(a.address, b.address) < min(a.address + written.nbytes, b.address + read.nbytes):
+        raise RuntimeError(
+            "unsupported operation: some elements of the input tensor and the written-to tensor refer to a "
+            "single memory location. Please clone() the tensor before performing the operation."
+        )
 
 
 def access_of(tensor: torch.Tensor, writes: bool) -> Access:
-    device = device_of(tensor)
-    return access(tensor, "cpu" if device is None else f"cuda:{device}", address_of(tensor), writes)
+    base = tag_of(tensor) or host_buffer(tensor)
+    address = base.address + int(tensor.storage_offset()) * tensor.element_size()
+    return access(tensor, CUDA_NAMES[base.device] if isinstance(base, Buffer) else "cpu", address, writes)

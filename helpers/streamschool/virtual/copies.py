@@ -7,7 +7,15 @@ import torch
 
 from streamschool.trace.operators import Touch
 from streamschool.virtual import costs
-from streamschool.virtual.buffers import HostBuffer, device_of, is_pinned, raw, tag_of
+from streamschool.virtual.buffers import (
+    HostBuffer,
+    check_overlap,
+    device_of,
+    is_dense,
+    is_pinned,
+    raw,
+    tag_of,
+)
 from streamschool.virtual.machine import Machine
 
 
@@ -30,6 +38,7 @@ def copy(machine: Machine, target: torch.Tensor, source: torch.Tensor, non_block
         machine.launch(stream, name, "copy", duration, partial(written.copy_, read), touched)
 
     if into == out_of:
+        check_overlap(target, source)
         launch(read)
     elif into is not None and out_of is not None:
         other = machine.current_stream(into)
@@ -49,7 +58,7 @@ def copy(machine: Machine, target: torch.Tensor, source: torch.Tensor, non_block
 def _is_direct(host: torch.Tensor, device: torch.Tensor) -> bool:
     """Whether a copy needs no temporary in pageable memory."""
     alike = host.stride() == device.stride() and host.dtype == device.dtype
-    dense = host.is_contiguous() or (alike and torch.empty_like(host).stride() == host.stride())
+    dense = host.is_contiguous() or (alike and is_dense(host))
     return is_pinned(host) and dense and host.shape == device.shape
 
 

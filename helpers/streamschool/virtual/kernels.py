@@ -12,7 +12,7 @@ from streamschool.internals.modes import is_composite
 from streamschool.internals.operators import OpOverload, schema_of
 from streamschool.trace.operators import Operator, Touch, describe
 from streamschool.virtual import costs
-from streamschool.virtual.buffers import Layout, buffer_of, raw, span
+from streamschool.virtual.buffers import Layout, buffer_of, check_overlap, raw, span
 from streamschool.virtual.errors import NotModelledError
 from streamschool.virtual.generators import draw_seed, seeded
 from streamschool.virtual.machine import Machine
@@ -40,6 +40,7 @@ class Kernel:
     is_custom: bool
     is_composite: bool
     is_random: bool
+    is_pointwise: bool
     any_numbers: bool  # the values of its numbers never change its results' shapes
     needs_values: bool  # the host must wait for it, because its results' shapes depend on data
 
@@ -53,6 +54,7 @@ def kernel_of(func: OpOverload) -> Kernel:
         is_custom=schema.namespace not in ("aten", "prims"),
         is_composite=is_composite(func),
         is_random=torch.Tag.nondeterministic_seeded in tags,
+        is_pointwise=torch.Tag.pointwise in tags,
         any_numbers=torch.Tag.pointwise in tags or bool(_ANY_NUMBERS.fullmatch(schema.name)),
         needs_values=bool(_NEEDS_VALUES.fullmatch(schema.name))
         or bool(tags & {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}),
@@ -69,7 +71,7 @@ class Call:
         self.given: list[torch.Tensor] = []  # the virtual tensors
         self.aliases: list[torch.Tensor] = []
         self.layouts: list[Layout] = []
-        self.key: list[Hashable] = [kernel.func, torch.get_default_dtype(), *kwargs]
+        self.key: list[Any] = [kernel.func, torch.get_default_dtype(), *kwargs]
         self.args = [self._lower(value) for value in args]
         self.kwargs = {name: self._lower(value) for name, value in kwargs.items()} if kwargs else kwargs
 
@@ -134,6 +136,10 @@ def launch(
             reshape(machine, call.given[position], layout)
         call = Call(kernel, args, kwargs)
     result = _allocate(machine, device, outcome.result, call.given)
+    if kernel.is_pointwise and type(outcome.result) is Given:
+        for tensor in call.given:
+            if tensor is not result:
+                check_overlap(result, tensor)
     run: Callable[[], Any] = partial(kernel.func, *call.args, **call.kwargs)
     if operator.results:
         run = partial(_store, _targets(outcome.result, result), run)

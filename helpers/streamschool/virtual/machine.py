@@ -37,6 +37,7 @@ class Context(threading.local):
 class Machine:
     def __init__(self, count: int, capacity: int, policy: Policy) -> None:
         self.count = count
+        self.owner = threading.current_thread()
         self.schedule = Schedule()
         self.context = Context(Timeline("host", None))
         self.memory = DeviceMemory(self, capacity, policy)

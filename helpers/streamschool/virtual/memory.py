@@ -193,5 +193,6 @@ class DeviceMemory:
 
 def _subclasses(base: type) -> Iterator[type]:
     yield base
-    for subclass in type.__subclasses__(base):
+    subclass: type
+    for subclass in base.__subclasses__():
         yield from _subclasses(subclass)

@@ -135,7 +135,7 @@ def _one_by_one(machine: Machine, kernel: Kernel, args: Arguments, kwargs: Keywo
         if _places(one, {}) <= _ONLY_HOST:
             results.append(_on_host(machine, kernel, one, kwargs))
         elif kernel.operator.name == "_foreach_copy_":
-            copy(machine, one[0][0], one[1][0], len(one) > 2 and one[2], "copy_")
+            copy(machine, one[0][0], one[1][0], any(one[2:]), "copy_")
         elif len(args[0]) > 1:
             results.append(_launch(machine, kernel, one, kwargs))
         else:

@@ -83,6 +83,8 @@ def rehearse(name: str, call: Callable[[list[torch.Tensor]], Any], layouts: Sequ
         except (RuntimeError, ValueError, IndexError):  # zeros are good indices but bad divisors
             given = [_stand_in(layout, 1) for layout in layouts]
             result = call(given)
+    except NotImplementedError as error:
+        raise NotModelledError(f"{name} on these inputs, for which torch has no CPU kernel") from error
     finally:
         torch.set_rng_state(state)
     return outcome_of(name, result, layouts, given)

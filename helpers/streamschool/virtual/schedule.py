@@ -49,6 +49,7 @@ class Task:
     awaits: "Task | None" = None
     external: bool = False
     step: Step | None = None
+    tracer: object = None  # which has that step
     order: int = 0
     start: float | None = None
     end: float | None = None

@@ -1,5 +1,6 @@
 """Enter and leave virtual GPUs."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from random import Random
@@ -41,6 +42,10 @@ def virtual_gpus(
         raise ValueError(f"capacity must be a positive number of bytes, not {capacity!r}")
     if policy is not None and not callable(policy):
         raise TypeError(f"policy must be a class such as SingleQueue or QueuePerStream, not {policy!r}")
+    if is_active() and current_machine().owner is not threading.current_thread():
+        raise RuntimeError(
+            "another thread has entered virtual_gpus, which changes torch for the whole process"
+        )
     if is_active() and (capacity or policy):
         raise ValueError("capacity and policy can be chosen only by the outermost virtual_gpus block")
     with ExitStack() as stack:

@@ -4,6 +4,8 @@ import itertools
 from typing import Any
 
 import torch
+from torch import Event as _BaseEvent
+from torch import Stream as _BaseStream
 
 from streamschool.virtual import costs
 from streamschool.virtual.buffers import CUDA_DEVICES
@@ -12,7 +14,6 @@ from streamschool.virtual.machine import PRIORITIES, Machine, current_machine
 from streamschool.virtual.schedule import Task, Timeline
 
 CUDA_TYPE = 1  # c10::DeviceType::CUDA
-_BaseStream, _BaseEvent = torch.Stream, torch.Event
 _event_ids = itertools.count(0xE000)
 
 
@@ -30,15 +31,15 @@ def device_index(device: Any) -> int:
 def timeline_of(stream: Any) -> Timeline:
     if not isinstance(stream, (_BaseStream, torch.cuda.Stream)):
         raise TypeError(f"expected a stream, not {type(stream).__name__}")
-    timeline = getattr(stream, "timeline", None)
-    if timeline is None or current_machine().streams.get((timeline.device, timeline.id)) is not timeline:
+    if type(stream) is not Stream or stream.machine is not current_machine():
         raise NotModelledError("a stream that was made outside this virtual_gpus block")
-    return timeline
+    return stream.timeline
 
 
 class Stream(_BaseStream):
     """What `torch.cuda.Stream(...)` returns."""
 
+    machine: Machine
     timeline: Timeline
     _entered: list[Any]
 
@@ -61,7 +62,7 @@ class Stream(_BaseStream):
             "device_type": CUDA_TYPE,
         }
         stream = _BaseStream.__new__(cls, **ids)
-        stream.timeline, stream._entered = timeline, []
+        stream.machine, stream.timeline, stream._entered = current_machine(), timeline, []
         return stream
 
     @property  # type: ignore[misc]

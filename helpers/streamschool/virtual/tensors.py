@@ -12,7 +12,7 @@ from streamschool.virtual.buffers import (
     CUDA_DEVICES,
     FIRST_INDEX,
     HIDDEN_DEVICES,
-    address_of,
+    access_of,
     buffer_of,
     is_pinned,
     pinned,
@@ -141,7 +141,7 @@ def _new(tensor: Tensor, *args: Any, device: Any = None) -> Tensor:
         return tensor.new_empty(*args or [0])
     if isinstance(args[0], Tensor):
         return args[0].view_as(args[0])
-    return torch.tensor(*args, dtype=tensor.dtype, device="cpu").to(tensor.device)
+    return torch.tensor(args[0], dtype=tensor.dtype, device="cpu").to(tensor.device)
 
 
 @_handles(torch.nn.functional.one_hot)
@@ -222,7 +222,7 @@ _when_virtual(_getter("device"))(lambda tensor: CUDA_DEVICES[tensor.get_device()
 _when_virtual(_getter("is_cuda"), Tensor.is_shared)(lambda tensor: True)
 _when_virtual(_getter("is_cpu"))(lambda tensor: False)
 _when_virtual(Tensor.get_device, torch.get_device)(_index)
-_when_virtual(Tensor.data_ptr)(lambda tensor: address_of(tensor) if tensor.numel() else 0)
+_when_virtual(Tensor.data_ptr)(lambda tensor: access_of(tensor, False).address if tensor.numel() else 0)
 _when_virtual(Tensor.share_memory_)(lambda tensor: tensor)
 
 

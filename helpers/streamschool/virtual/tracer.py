@@ -1,11 +1,12 @@
 """Write a machine's tasks and memory into a trace."""
 
-from typing import Any
+from typing import Any, cast
 
 from streamschool.trace.log import HOST, Log
-from streamschool.trace.model import Alloc, Lane, Memory, Op, Source, Step, Wait
+from streamschool.trace.model import Alloc, Free, Lane, Memory, Op, Source, Step, Wait
 from streamschool.virtual.allocator import CachingAllocator
 from streamschool.virtual.blocks import Block
+from streamschool.virtual.buffers import CUDA_NAMES
 from streamschool.virtual.schedule import Task, Timeline
 
 
@@ -14,13 +15,12 @@ class Tracer:
         self.log = log
         self.origin = host.time
         self._lanes = {host: HOST}
-        self._steps: set[Step] = set()
         self._blocks: dict[Block, Alloc] = {}
         self._ahead: set[Lane] = set()
 
     def lane(self, timeline: Timeline) -> Lane:
         if timeline not in self._lanes:
-            device = "cpu" if timeline.device is None else f"cuda:{timeline.device}"
+            device = "cpu" if timeline.device is None else CUDA_NAMES[timeline.device]
             self._lanes[timeline] = (
                 self.log.default_lane(device)
                 if timeline.device is not None and timeline.id == 0
@@ -31,13 +31,14 @@ class Tracer:
     def add(self, step_type: type[Step], task: Task, host: Timeline, /, **fields: Any) -> None:
         lane, issued = self.lane(task.timeline), task.issued - self.origin
         task.step = step_type(lane=lane, host=self.lane(host), source=task.source, issued=issued, **fields)
-        self._steps.add(self.log.add(task.step))
+        task.tracer = self
+        self.log.add(task.step)
         if step_type in (Op, Wait):
             self._ahead.add(lane)
 
     def knows(self, mark: Task) -> bool:
         """False for a mark from before the recording, which counts as reached."""
-        return mark.step in self._steps
+        return mark.tracer is self
 
     def is_ahead(self, stream: Timeline) -> bool:
         """Whether the recording has queued anything on `stream`."""
@@ -48,31 +49,45 @@ class Tracer:
             task.step.start, task.step.end = task.start - self.origin, task.end - self.origin
 
     def add_block_step(
-        self, step_type: type[Step], block: Block, stream: Timeline, host: Timeline, source: Source | None
+        self, step_type: Any, block: Block, stream: Timeline, host: Timeline, source: Source | None
     ) -> None:
         """An `Alloc`, `RecordStream` or `Free`. An older block gets an `Alloc` outside the steps."""
-        now = host.time - self.origin
-        common: dict[str, Any] = {"host": self.lane(host), "issued": now, "start": now, "end": now}
-        if block not in self._blocks:
-            assert isinstance(block.stream, Timeline)
-            owner = self.lane(block.stream)
-            self._blocks[block] = Alloc(
+        now, issuer = host.time - self.origin, self.lane(host)
+        alloc = self._blocks.get(block)
+        if alloc is None:
+            owner = self.lane(cast(Timeline, block.stream))
+            alloc = self._blocks[block] = Alloc(
                 lane=owner,
-                source=source if step_type is Alloc else None,
+                host=issuer,
+                source=None,
+                issued=now,
+                start=now,
+                end=now,
                 device=owner.device,
                 address=block.address,
                 nbytes=block.size,
-                **common,
             )
         if step_type is Alloc:
-            self.log.add(self._blocks[block])
-        else:
-            common["block"] = self._blocks[block]
-            self.log.add(step_type(lane=self.lane(stream), source=source, **common))
+            alloc.source = source
+            self.log.add(alloc)
+            return
+        self.log.add(
+            step_type(
+                lane=self.lane(stream),
+                host=issuer,
+                source=source,
+                issued=now,
+                start=now,
+                end=now,
+                block=alloc,
+            )
+        )
+        if step_type is Free:
+            del self._blocks[block]
 
     def sample(self, allocator: CachingAllocator, host: Timeline) -> None:
         counts = allocator.allocated, allocator.pending, allocator.reserved
-        self.log.trace.memory.append(Memory(host.time - self.origin, f"cuda:{allocator.device}", *counts))
+        self.log.trace.memory.append(Memory(host.time - self.origin, CUDA_NAMES[allocator.device], *counts))
 
 
 def _wraps(value: object, timeline: Timeline) -> bool:

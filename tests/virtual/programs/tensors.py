@@ -95,6 +95,12 @@ def a_shape_error_is_raised_at_the_launch():
     x.add_(y)
 
 
+@gives(RuntimeError)
+def a_shifted_view_cannot_be_written_in_place():
+    x = ready()
+    x[1:].add_(x[:-1])
+
+
 @gives(3.0)
 def a_cpu_scalar_is_read_at_the_launch():
     x, scalar = ready(1.0), torch.tensor(3.0)
