@@ -214,6 +214,20 @@ def storage_resized_under_a_reader(fixed):
     return out, weight
 
 
+@case("use-after-free")
+def weights_stashed_and_released_at_once(fixed):
+    """meta-pytorch/torchrec#4218"""
+    main, download = current_stream(), Stream()
+    weights, stash = ones(), torch.empty(N, pin_memory=True)
+    download.wait_stream(main)
+    with stream(download):
+        stash.copy_(weights, non_blocking=True)  # first
+    if fixed:
+        weights.record_stream(download)
+    weights.untyped_storage().resize_(0)
+    return stash, torch.zeros(N, device="cuda")  # second
+
+
 @case("race")
 def staging_buffer_refilled_too_early(fixed):
     staging, copied, batches = torch.empty(N, pin_memory=True), Event(), []

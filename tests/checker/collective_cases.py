@@ -1,5 +1,6 @@
 """Bug reports about collectives, in the form of `cases.py`. Each runs in a rank, on NCCL and on Gloo."""
 
+import time
 from functools import partial
 
 import torch
@@ -31,6 +32,17 @@ def input_overwritten_without_a_wait(fixed):
         work.wait()
     grad[-1].zero_()  # second
     work.wait()
+
+
+@any_backend("race")
+def sleep_in_place_of_a_wait(fixed):
+    """The collective has long finished, so the value is right."""
+    grad = ones()
+    work = dist.all_reduce(grad, async_op=True)  # first
+    work.wait() if fixed else time.sleep(0.2)
+    total = grad.sum()  # second
+    work.wait()
+    return total
 
 
 @any_backend("race")
