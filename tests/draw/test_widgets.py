@@ -61,6 +61,7 @@ def test_stepping_shows_each_line_and_says_who_waits():
     for step in range(1, explorer.controls["step"].max + 1):
         explorer.controls["step"].value = step
         assert not overlapping_labels(explorer.picture)
+        assert "the host is here" in texts(explorer.picture)
         told.append(explorer.picture.alt)
     assert len(told) == 6
     assert "consumer.wait_stream(producer)" in told[2] and "Makes consumer wait for producer" in told[2]

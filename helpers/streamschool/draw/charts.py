@@ -11,6 +11,7 @@ from streamschool.draw.picture import Picture, themed
 from streamschool.draw.sheet import MARGIN, NORMAL, SMALL, Rect, Sheet, legend_height, ticks
 
 Values = Mapping[str, ArrayLike]
+_SPREAD = ", median and middle half"
 
 
 class Scale(NamedTuple):
@@ -104,7 +105,7 @@ def bars(
     sheet = Sheet(title, label, rect.bottom + 46)
     sheet.legend(12, legend)
     has_spread = any(low < high for low, _, high in stats.values())
-    _draw_x_axis(sheet, rect, scale, unit + ", median and middle half" * has_spread)
+    _draw_x_axis(sheet, rect, scale, unit + _SPREAD * has_spread)
     sheet.line([(origin, rect.top), (origin, rect.bottom)], theme.MUTED, 0.8)
     for row, group in enumerate(groups):
         sheet.text(left - 9, top + pitch * (row + 0.5), str(group), align="right", room=left - MARGIN - 9)
@@ -156,7 +157,8 @@ def lines(
     up = Scale.around(ys, rect.bottom, rect.top, "y" in log, y, zero="y" not in log)
 
     sheet = Sheet(title, label, rect.bottom + 46)
-    sheet.text(MARGIN, 11, y + " (log scale)" * up.log, colour=theme.MUTED)
+    has_spread = any((curve[1] < curve[3]).any() for curve in curves.values())
+    sheet.text(MARGIN, 11, y + " (log scale)" * up.log + _SPREAD * has_spread, colour=theme.MUTED)
     doubling = across.log and len(xs) > 0 and bool(np.all(np.log2(xs[: len(xs) - len(guides)]) % 1 == 0))
     _draw_x_axis(sheet, rect, across, x, base=2 if doubling else 10)
     for value, text in up.ticks(7):

@@ -32,6 +32,7 @@ class Painter:
         self, sheet: Sheet, lanes: Lanes, layout: Layout, rect: Rect, upto: int | None = None
     ) -> None:
         self.sheet, self.lanes, self.rect = sheet, lanes, rect
+        self.whole = upto is None
         issued, start, end = (x + rect.left for x in (layout.issued, layout.start, layout.end))
         in_view = (end >= rect.left) & (start <= rect.right) & (lanes.row >= 0)
         reached = np.arange(len(start)) < (len(start) if upto is None else upto)
@@ -61,7 +62,7 @@ class Painter:
                 self._label(i, i, name_of(self.lanes.steps[i]), font=SMALL, colour=theme.MUTED)
         if frees:
             self._draw_frees()
-        for row in range(len(self.lanes.names)):
+        for row in range(len(self.lanes.names) if self.whole else 0):  # the step-through has its own count
             self._label_enqueues(row)
 
     def bar(self, i: int) -> Rect:
@@ -70,7 +71,7 @@ class Painter:
 
     def highlight(self, i: int, colour: str) -> None:
         left, top, right, bottom = self.bar(i)
-        self.sheet.outline(Rect(left - 2.5, top - 1.5, right + 1.5, bottom + 1.5), colour)
+        self.sheet.outline(Rect(left - 2, top - 1.5, right + 2, bottom + 1.5), colour)
 
     def _top(self, row: int) -> float:
         return self.rect.top + (row + 1) * ROW - BAR - 1
@@ -88,9 +89,10 @@ class Painter:
             self.kinds.add("enqueue")
         self._draw_bars(np.flatnonzero(here & self.to_come), top, theme.BAND, labelled=False)
         for kind, fill in FILLS.items():
-            bars = np.flatnonzero(here & self.shown & (lanes.kind == kind) & (self.end > self.start))
+            bars = np.flatnonzero(here & self.shown & (lanes.kind == kind))
             if kind == "blocked":
                 bars = self._join_blocks(bars)
+            bars = bars[self.end[bars] > self.start[bars]]
             if len(bars):
                 self.kinds.add(kind)
             self._draw_bars(bars, top, fill, labelled=True)
@@ -214,16 +216,22 @@ class Painter:
     def _draw_arrow(self, mark: int, wait: int, colour: str) -> None:
         source, target = self.bar(mark), self.bar(wait)
         down = 1 if source.top < target.top else -1
-        upright = target.right - source.right < 12  # a slanted arrow keeps off the bars and their names
-        beside = (self.start <= target.right + 2) & (self.end >= target.right - 2) & (self.end > self.start)
-        meets_bar = (beside & self.shown & (self.lanes.row == self.lanes.row[wait])).any()
-        tail = (source.right, source.top + BAR / 2 + down * (0 if upright else BAR / 2))
-        x, y = target.right, target.top + BAR / 2 - down * (BAR / 2 if meets_bar else 1)
-        self.sheet.dot(*tail, 2.6, colour)
-        self.sheet.arrow(tail, (x, y), colour)
+        x, middle = target.right, source.top + BAR / 2
+        meets_bar = self._has_bar(self.lanes.row[wait], x - 2, x + 2)
+        y = target.top + BAR / 2 - down * (BAR / 2 if meets_bar else 1)
+        upright = x - source.right < 4 or not self._has_bar(self.lanes.row[mark], source.right + 1, x - 1)
+        if upright:  # along the idle lane, then across
+            self.sheet.line([(source.right, middle), (x, middle)], colour, 1.3, layer=3)
+        start = (source.right, middle + down * (0 if upright else BAR / 2))
+        self.sheet.dot(*start, 2.6, colour)
+        self.sheet.arrow((x, middle) if upright else start, (x, y), colour)
         top, bottom = sorted([y, y - down * (ROW - BAR)])  # further back, the line may pass behind a label
         self.sheet.avoid(Rect(x - (3 if upright else 24), top, x + 3, bottom))
         self.kinds.add("arrow")
+
+    def _has_bar(self, row: int, left: float, right: float) -> bool:
+        between = (self.start < right) & (self.end > left) & (self.end > self.start)
+        return bool((between & self.shown & (self.lanes.row == row)).any())
 
     def _draw_frees(self) -> None:
         frees = np.flatnonzero(self.shown & (self.lanes.kind == "free")).tolist()
