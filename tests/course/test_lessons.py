@@ -43,6 +43,7 @@ def test_first_cell_states_title_time_and_machines(entry):
 
 def test_set_up_settles_the_device(entry):
     notebook = read(entry.path)
+    assert notebook.metadata.kernelspec.name == "python3", "or JupyterLab asks the reader for a kernel"
     [parameters] = tagged(notebook, "parameters")
     assert 'device = "auto"' in parameters.source
     assert any("Lesson(device)" in cell.source for cell in code_cells(notebook)[:3])
