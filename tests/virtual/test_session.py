@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -49,6 +50,7 @@ def test_leaving_restores_torch(fails):
                 x = torch.randn(2, 2, device="cuda", requires_grad=True)
                 (x @ x).sum().backward()
             assert torch.get_device_module() is torch.cuda
+            torch.set_default_device("cuda")
             if fails:
                 raise KeyError
 
@@ -90,6 +92,16 @@ def test_tensors_that_outlive_the_block_are_cpu_tensors_with_finished_values():
     assert inferred.device == model.weight.device == model.weight.grad.device == torch.device("cpu")
     model(x).backward()
     assert model.weight.grad.tolist() == [[4, 5]]
+
+
+def test_untouched_memory_costs_the_host_nothing():
+    before = psutil.Process().memory_info().rss
+    with virtual_gpus():
+        large, emptied = torch.empty(1 << 30, device="cuda"), torch.ones(4, device="cuda")
+        large[-1] = 1
+        emptied.untyped_storage().resize_(0)
+    assert (large[-1].item(), emptied.device.type) == (1, "cpu")
+    assert psutil.Process().memory_info().rss - before < 1 << 28
 
 
 def test_a_nested_block_shares_the_gpus():

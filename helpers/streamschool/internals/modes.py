@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from typing import Any
 
 import torch
@@ -11,20 +12,23 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _KEY = torch._C.DispatchKey
-_NO_KEYS = torch._C.DispatchKeySet(_KEY.Undefined)
-_INCLUDED = _NO_KEYS.add(_KEY.BackendSelect)
-_EXCLUDED = _NO_KEYS
-for _name, _key in _KEY.__members__.items():
-    if _name.startswith("Autocast") or _name in (
-        "AutogradFunctionality",
-        "AutogradOther",
-        "ADInplaceOrView",
-        "Python",
-        "PythonTLSSnapshot",
-        "FuncTorchDynamicLayerFrontMode",
-        "FuncTorchDynamicLayerBackMode",
-    ):
-        _EXCLUDED = _EXCLUDED.add(_key)
+_INTERCEPTING = (
+    "Autocast",
+    "AutogradFunctionality",
+    "AutogradOther",
+    "ADInplaceOrView",
+    "Python",
+    "FuncTorchDyn",
+)
+_INCLUDED = torch._C.DispatchKeySet(_KEY.BackendSelect)
+_EXCLUDED = reduce(
+    or_,
+    (
+        torch._C.DispatchKeySet(key)
+        for name, key in _KEY.__members__.items()
+        if name.startswith(_INTERCEPTING)
+    ),
+)
 
 parse_to = torch._C._nn._parse_to
 
@@ -77,6 +81,10 @@ class plain_torch:
     def __exit__(self, *error: Any) -> None:
         self._keys.__exit__(*error)
         self._functions.__exit__(*error)
+
+
+def default_device() -> torch.device | None:
+    return torch.utils._device.CURRENT_DEVICE
 
 
 def default_device_for(func: Any) -> torch.device | None:

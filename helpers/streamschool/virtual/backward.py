@@ -8,7 +8,9 @@ import threading
 from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -91,7 +93,10 @@ class _Pass:
         if node is not self.node:
             self.node = node
             self.sums.clear()
-            self.enter(node) if node in self.streams else self.finish()
+            if node in self.streams:
+                self.enter(node)
+            else:  # the callbacks at the end of the pass
+                self.finish()
         elif launches and self.sums:
             self.enter(self.sums.popleft())
 
@@ -146,40 +151,24 @@ def backward_patches(machine: Machine) -> Iterator[Patch]:
     def run(real: Callable[..., Any], outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         machine.current_stream()  # an enclosing pass catches up
         edges = [*map(_edge, outputs)]
-        streams = (
-            _forward_streams([node for node, _ in edges], history, context.streams) if history.ends else {}
-        )
-        if all(found == context.streams for found in streams.values()):
-            backward = None
-        else:
-            backward = _Pass(machine, streams)
-            backward.feed(context.streams, edges, args[0] if args else kwargs["grad_tensors"])
-        hooks = (
-            [
-                node.register_hook(partial(backward.after, node))
-                for node in streams
-                if not engine.is_leaf(node)
-            ]
-            if backward
-            else []
-        )
-        outer, context.follow_backward = context.follow_backward, backward.follow if backward else None
-        try:
+        roots = [node for node, _ in edges] if history.ends else []
+        streams = _forward_streams(roots, history, context.streams)
+        with ExitStack() as stack:
+            stack.callback(setattr, context, "follow_backward", context.follow_backward)
+            context.follow_backward = None
+            if any(found != context.streams for found in streams.values()):
+                backward = _Pass(machine, streams)
+                stack.callback(backward.finish)
+                backward.feed(context.streams, edges, args[0] if args else kwargs["grad_tensors"])
+                for node in filterfalse(engine.is_leaf, streams):
+                    stack.enter_context(node.register_hook(partial(backward.after, node)))
+                context.follow_backward = backward.follow
             return real(outputs, *args, **kwargs)
-        finally:
-            context.follow_backward = outer
-            for hook in hooks:
-                hook.remove()
-            if backward:
-                backward.finish()
+
+    def init_hooks(self: Any, pack_hook: Callable[..., Any], unpack_hook: Callable[..., Any]) -> None:
+        real_init(self, in_user_view(pack_hook), in_user_view(unpack_hook))
 
     real_init = saved_tensors_hooks.__init__
+    yield saved_tensors_hooks, "__init__", init_hooks
     yield machine, "on_switch", lambda: history.note(context.streams)
     yield from engine.engine_patches(lambda real: in_user_view(partial(run, real)))
-    yield (
-        saved_tensors_hooks,
-        "__init__",
-        lambda self, pack_hook, unpack_hook: real_init(
-            self, in_user_view(pack_hook), in_user_view(unpack_hook)
-        ),
-    )

@@ -16,7 +16,7 @@ from streamschool.trace.model import Alloc, Free, RecordStream
 from streamschool.trace.source import user_source
 from streamschool.virtual import costs
 from streamschool.virtual.allocator import Action, CachingAllocator
-from streamschool.virtual.blocks import Block
+from streamschool.virtual.blocks import LARGEST_SMALL, Block
 from streamschool.virtual.buffers import (
     MAX_DEVICES,
     Buffer,
@@ -181,7 +181,8 @@ class DeviceMemory:
             if buffer is None or buffer.memory is not self:
                 return
             if buffer not in storages:
-                storages[buffer] = buffer.alias(byte_layout(buffer.nbytes)).clone().untyped_storage()
+                flat = buffer.alias(byte_layout(buffer.nbytes))  # a large one may never have been touched
+                storages[buffer] = (flat if buffer.nbytes > LARGEST_SMALL else flat.clone()).untyped_storage()
             dtype, shape, strides = layout_of(tensor)
             with torch.inference_mode(tensor.is_inference()), plain_torch():
                 plain = torch.empty(0, dtype=dtype, device="cpu")

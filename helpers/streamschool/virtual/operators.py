@@ -153,13 +153,10 @@ def _elsewhere(kernel: Kernel, args: Arguments, kwargs: Keywords, device: torch.
 def _factory(machine: Machine, kernel: Kernel, args: Arguments, kwargs: Keywords) -> Any:
     """`empty`, which launches nothing, and the fills. They need no rehearsal, which would touch memory."""
     name = kernel.operator.name
+    if "out" in kwargs and "empty" in name:
+        return _resize(machine, kernel, (kwargs["out"], args[0]), {})
     if "out" in kwargs:
-        is_empty = "empty" in name
-        return (
-            _resize(machine, kernel, (kwargs["out"], args[0]), {})
-            if is_empty
-            else _launch(machine, kernel, args, kwargs)
-        )
+        return _launch(machine, kernel, args, kwargs)
     device = _target(args[0], kwargs)
     like = _elsewhere(kernel, args, kwargs, kwargs["device"] if device is None else _META)
     if device is None:

@@ -8,6 +8,7 @@ from random import Random
 import torch
 
 from streamschool.internals.cuda_bindings import device_count_patch, no_script_fusion
+from streamschool.internals.modes import default_device
 from streamschool.trace.log import Log
 from streamschool.virtual import distributed, futures
 from streamschool.virtual.autocast import autocast_on_demand
@@ -63,8 +64,7 @@ def virtual_gpus(
 def _running(machine: Machine) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(machine.memory.bring_home)
-        torch.get_device_module.cache_clear()
-        stack.callback(torch.get_device_module.cache_clear)
+        stack.enter_context(_keeping_defaults())
         stack.enter_context(activated(machine))
         for patches in (cuda_patches, storage_patches, backward_patches, host_patches):
             stack.enter_context(patched(patches(machine)))
@@ -77,6 +77,19 @@ def _running(machine: Machine) -> Iterator[None]:
         stack.enter_context(distributed.installed(machine))
         stack.enter_context(_settling(machine))
         yield
+
+
+@contextmanager
+def _keeping_defaults() -> Iterator[None]:
+    """torch must not remember that its accelerator, or its default device, was a virtual GPU."""
+    previous = default_device()
+    torch.get_device_module.cache_clear()
+    try:
+        yield
+    finally:
+        torch.get_device_module.cache_clear()
+        if (device := default_device()) != previous and device and device.type == "cuda":
+            torch.set_default_device(previous)
 
 
 @contextmanager
