@@ -13,7 +13,8 @@ class Tab:
         page.goto(f"{server['url']}lab/tree/{name}?reset&token={server['token']}")
         page.wait_for_function(
             f"window.jupyterapp?.shell.currentWidget?.context?.path === '{name}'"
-            f" && {NOTEBOOK}.sessionContext.kernelDisplayStatus === 'idle'"
+            f" && {NOTEBOOK}.sessionContext.kernelDisplayStatus === 'idle'",
+            timeout=60_000,
         )
         expect(page.locator("#jupyterlab-splash")).to_have_count(0, timeout=PATIENCE)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from streamschool.cli import main
 from streamschool.course import catalogue
 from streamschool.course.notebook import WIDGET_VIEW
 
@@ -110,6 +111,20 @@ def test_lesson_runs_its_widgets_move_and_its_cells_rerun(server, page, name, re
         assert tab.cells()[code[0]]["execution_count"] == len(code) + len(again)
     finally:
         tab.close()
+
+
+def test_slides_show_an_output_only_when_asked(page, tmp_path):
+    main(["workshop", str(tmp_path)])
+    page.goto((tmp_path / "slides" / SHORT).with_suffix(".html").as_uri())
+    figure = page.locator("section.current img").first
+    for _ in range(20):
+        if figure.count():
+            break
+        page.keyboard.press("ArrowRight")
+        page.wait_for_function("slides[current()].classList.contains('current')")
+    assert figure.count() and not figure.is_visible()
+    page.keyboard.press("ArrowRight")
+    assert figure.is_visible()
 
 
 HANG = """\

@@ -3,6 +3,8 @@
 import ast
 import copy
 import re
+from collections.abc import Callable
+from contextlib import suppress
 
 from nbformat import NotebookNode
 
@@ -17,6 +19,14 @@ def _without(lesson: NotebookNode, *tags: str) -> NotebookNode:
     notebook.cells = [cell for cell in notebook.cells if not has_tag(cell, *tags)]
     notebook.metadata.pop(NOTE_KEY, None)
     return notebook
+
+
+def _remove_statements(cell: NotebookNode, unwanted: Callable[[ast.stmt], bool]) -> None:
+    lines = cell.source.splitlines()
+    with suppress(SyntaxError):  # a cell with magics stays as it is
+        for statement in filter(unwanted, reversed(ast.parse(cell.source).body)):
+            del lines[statement.lineno - 1 : statement.end_lineno]
+    cell.source = "\n".join(lines).rstrip()
 
 
 def for_learners(lesson: NotebookNode) -> NotebookNode:
@@ -35,19 +45,12 @@ def solved(lesson: NotebookNode) -> NotebookNode:
     """As a learner would hand it in: each solution is the attempt. Starters stay, for their helpers."""
     notebook = _without(lesson, "instructor")
     for cell in tagged(notebook, "exercise"):
-        cell.source, cell.outputs = _without_attempt(cell.source), []
+        _remove_statements(cell, lambda statement: ".attempt(" in ast.unparse(statement))
+        cell.outputs = []
     for cell in tagged(notebook, "solution"):
         cell.source = cell.source.replace(".solution(", ".attempt(")
         cell.metadata.pop("jupyter", None)
     return notebook
-
-
-def _without_attempt(source: str) -> str:
-    lines = source.splitlines()
-    for statement in reversed(ast.parse(source).body):
-        if ".attempt(" in ast.unparse(statement):
-            del lines[statement.lineno - 1 : statement.end_lineno]
-    return "\n".join(lines).rstrip()
 
 
 def handout(lesson: NotebookNode) -> NotebookNode:
@@ -62,6 +65,8 @@ def slides(lesson: NotebookNode) -> NotebookNode:
     """A slide for each section of prose, with the code cell that follows it. The set-up is left out."""
     notebook = _without(lesson, "parameters", "check", "instructor")
     set_up = next((cell for cell in code_cells(notebook) if "Lesson(device)" in cell.source), None)
+    for cell in code_cells(notebook):  # an assert would give the prediction away
+        _remove_statements(cell, lambda statement: isinstance(statement, ast.Assert))
     cells = [part for cell in notebook.cells if cell is not set_up for part in _sections(cell)]
     for before, cell, after in zip([None, *cells], cells, [*cells[1:], None], strict=False):
         cell.metadata.starts_slide = not _share_a_slide(before, cell)

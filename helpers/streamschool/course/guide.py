@@ -34,9 +34,9 @@ PLANS = (
     ),
     Plan(
         "Full day",
-        510,
-        "The whole course.",
-        ("00", "01+", "02+", BREAK, "03", "04", LUNCH, "05", "06", "07", BREAK, "08", "09+"),
+        480,
+        "Streams and memory before lunch, and distributed training after it. Lesson 06 is to read at home.",
+        ("00", "01+", "02+", BREAK, "03", "04", LUNCH, "05+", "07", BREAK, "08", "09+"),
     ),
 )
 
