@@ -55,7 +55,7 @@ def compare(load_ms: int) -> draw.Picture:
 
 
 def measure(name: str, action: Callable[[], object]) -> dict[str, object]:
-    times = []
+    times, cpu = [], time.process_time()
     for _ in range(REPEATS):
         began = time.perf_counter()
         picture = action()
@@ -65,6 +65,7 @@ def measure(name: str, action: Callable[[], object]) -> dict[str, object]:
         "what": name,
         "median ms": statistics.median(times),
         "worst ms": max(times),
+        "mean CPU ms": (time.process_time() - cpu) * 1000 / REPEATS,
         "PNG": len(picture.png),
     }
 
