@@ -1,6 +1,6 @@
 """The checker beside PyTorch's CUDA sanitizer: bugs caught, false alarms, and added time per operator.
 
-    python benchmarks/check.py [verdicts] [times]    # needs a GPU
+    python benchmarks/check.py [verdicts] [times] [sizes]    # needs a GPU
 
 Each tool has processes of its own, because CUDA's tracing hooks can't be switched off. The sanitizer is on
 from the start of its processes, as its manual asks, and its errors are counted instead of raised. The
@@ -12,7 +12,6 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -141,38 +140,39 @@ def operators(rank: int, world_size: int, workload: Callable[[int], None], n: in
     return len(check(workload, n).ops())
 
 
+def added(
+    ranks: dict[str, Ranks], workload: Callable[[int], None], n: int, rounds: int = ROUNDS
+) -> list[float]:
+    """The microseconds that each tool adds to the first one, "none". The tools take turns."""
+    runs = [[rank.run(seconds, tool, workload, n)[0] for tool, rank in ranks.items()] for _ in range(rounds)]
+    plain, *others = map(statistics.median, zip(*runs, strict=True))
+    return [1e6 * (other - plain) for other in others]
+
+
 def compare_times() -> None:
-    with ExitStack() as stack:
-        ranks = {tool: stack.enter_context(start(tool, 1)) for tool in ("none", *TOOLS)}
+    ranks = {tool: start(tool, 1) for tool in ("none", *TOOLS)}
+    print(f"\nAdded microseconds per operator on {ranks['none'].hardware}, median of {ROUNDS}")
+    print(f"{'':24}{'operators':>10}{'sanitizer':>11}{'checker':>9}{'ratio':>7}")
+    for workload in in_place, hand_overs, columns_on_16_streams, training:
+        (count,) = ranks["checker"].run(operators, workload, 2000)
+        theirs, ours = (total / count for total in added(ranks, workload, 2000))
+        print(f"{workload.__name__:24}{count:10,}{theirs:11.1f}{ours:9.1f}{ours / theirs:7.2f}", flush=True)
 
-        def added(
-            tools: tuple[str, ...], workload: Callable[[int], None], n: int, rounds: int
-        ) -> list[float]:
-            names = "none", *tools
-            runs = [[ranks[tool].run(seconds, tool, workload, n)[0] for tool in names] for _ in range(rounds)]
-            plain, *others = map(statistics.median, zip(*runs, strict=True))
-            return [1e6 * (other - plain) for other in others]
 
-        print(f"\nAdded microseconds per operator on {ranks['none'].hardware}, median of {ROUNDS}")
-        print(f"{'':24}{'operators':>10}{'sanitizer':>11}{'checker':>9}{'ratio':>7}")
-        for workload in in_place, hand_overs, columns_on_16_streams, training:
-            (count,) = ranks["checker"].run(operators, workload, 2000)
-            theirs, ours = (total / count for total in added(TOOLS, workload, 2000, ROUNDS))
-            print(
-                f"{workload.__name__:24}{count:10,}{theirs:11.1f}{ours:9.1f}{ours / theirs:7.2f}", flush=True
-            )
-
-        sizes = 1_000, 10_000, 100_000
-        print(f"\nThe checker alone, one run each\n{'':24}" + "".join(f"{n:10,}" for n in sizes))
-        for workload in in_place, hand_overs, columns_on_16_streams:
-            costs = (added(("checker",), workload, n, 1)[0] / n for n in sizes)
-            print(f"{workload.__name__:24}" + "".join(f"{cost:10.1f}" for cost in costs), flush=True)
+def compare_sizes() -> None:
+    ranks, sizes = {tool: start(tool, 1) for tool in ("none", "checker")}, (1_000, 10_000, 100_000)
+    print("\nThe checker's added microseconds per operator, by number of operators")
+    print(f"{'':24}" + "".join(f"{n:10,}" for n in sizes))
+    for workload in in_place, hand_overs, columns_on_16_streams:
+        costs = (added(ranks, workload, n, ROUNDS if n == sizes[0] else 1)[0] / n for n in sizes)
+        print(f"{workload.__name__:24}" + "".join(f"{cost:10.1f}" for cost in costs), flush=True)
 
 
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         sys.exit("The sanitizer needs a GPU.")
-    for part in sys.argv[1:] or ["verdicts", "times"]:
+    parts = {"verdicts": compare_verdicts, "times": compare_times, "sizes": compare_sizes}
+    for part in sys.argv[1:] or parts:
         began = time.perf_counter()
-        {"verdicts": compare_verdicts, "times": compare_times}[part]()
+        parts[part]()
         print(f"({time.perf_counter() - began:.0f} s)", flush=True)

@@ -228,6 +228,19 @@ def weights_stashed_and_released_at_once(fixed):
     return stash, torch.zeros(N, device="cuda")  # second
 
 
+@case("use-after-free")
+def parameter_swapped_for_its_offloaded_copy(fixed):
+    main, download = current_stream(), Stream()
+    weight = nn.Parameter(ones())
+    download.wait_stream(main)
+    with stream(download):
+        offloaded = weight.data.to("cpu", non_blocking=True)  # first
+    if fixed:
+        main.wait_stream(download)
+    weight.data = offloaded
+    return weight, torch.zeros(N, device="cuda")  # second
+
+
 @case("race")
 def staging_buffer_refilled_too_early(fixed):
     staging, copied, batches = torch.empty(N, pin_memory=True), Event(), []

@@ -57,7 +57,7 @@ def analyse(trace: Trace) -> Report:
     reported = {finding.first.source for finding in findings}
     unsettled = (_unsettled(late) for late in lifetimes.unsettled if late.op.source not in reported)
     unseen = list(dict.fromkeys([*trace.unseen, *unsettled]))
-    if not any(isinstance(step, Op) and step.lane != step.host for step in trace.steps):
+    if not any(isinstance(s, Op) and (not s.lane.is_host or s.kind == "collective") for s in trace.steps):
         unseen.append("No stream or collective did any work, so there was nothing to order.")
     return Report(trace, order, findings, find_held(trace, order), unseen)
 
