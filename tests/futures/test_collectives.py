@@ -397,12 +397,17 @@ def test_a_cpu_model_whose_hook_is_older_than_the_check(ranks_of):
     assert ranks_of("cpu", "gloo").run(program) == [(1.5, 0)] * 2
 
 
-def test_functional_collectives_are_refused(ranks_of):
-    def program(rank, world_size):
-        functional.all_reduce(gpu(1), "sum", dist.group.WORLD)
-
-    with pytest.raises(RankError, match="do not model collectives called as operators"):
-        ranks_of("virtual", "nccl").run(program)
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [
+        (lambda: functional.all_reduce(gpu(1), "sum", dist.group.WORLD), "collectives called as operators"),
+        (lambda: dist.group.WORLD.allreduce(gpu(1)), "this form of ProcessGroup.allreduce"),
+        (lambda: dist.irecv(gpu(1)), "collectives called as operators"),
+    ],
+)
+def test_what_is_not_modelled_is_refused_by_name(ranks_of, call, name):
+    with pytest.raises(RankError, match=f"do not model {name}"):
+        ranks_of("virtual", "nccl").run(lambda *_: call())
 
 
 def test_ddp_overlaps_communication_with_backward(ranks_of):

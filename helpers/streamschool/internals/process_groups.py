@@ -50,8 +50,8 @@ def gloo_of(group: dist.ProcessGroup) -> Any:
     return group._get_backend(torch.device("cpu"))
 
 
-def is_nccl(group: dist.ProcessGroup, device_type: str = "cuda") -> bool:
-    return f"{device_type}:nccl" in c10d._world.pg_backend_config.get(group, "")
+def is_nccl(group: dist.ProcessGroup) -> bool:
+    return "cuda:nccl" in c10d._world.pg_backend_config.get(group, "")
 
 
 def serves_cpu(group: dist.ProcessGroup) -> bool:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 from torch import Tensor
@@ -13,6 +14,7 @@ from streamschool.virtual.distributed import plans
 from streamschool.virtual.distributed.gloo import Gloo
 from streamschool.virtual.distributed.nccl import Nccl
 from streamschool.virtual.distributed.transport import Transport
+from streamschool.virtual.errors import NotModelledError
 from streamschool.virtual.machine import Machine
 from streamschool.virtual.memory import device_of
 from streamschool.virtual.patches import Patch
@@ -23,7 +25,7 @@ class Groups:
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        self._models: dict[dist.ProcessGroup, tuple[Nccl, Gloo]] = {}
+        self._models: WeakKeyDictionary[dist.ProcessGroup, tuple[Nccl, Gloo]] = WeakKeyDictionary()
 
     def _models_of(self, group: dist.ProcessGroup) -> tuple[Nccl, Gloo]:
         if group not in self._models:
@@ -59,13 +61,15 @@ class Groups:
             given = [*args, *kwargs.values()]
             if len(given) == len(parameters) - 1:
                 given.append(options())
-            is_overload = len(given) != len(parameters) or not isinstance(given[-1], options)
-            if is_overload or isinstance(given[0], Tensor) != (parameters[0].annotation is Tensor):
-                return original(group, *args, **kwargs)
             tensors = _tensors(given)
-            if any(device_of(t) is not None for t in tensors) or (
-                not tensors and process_groups.is_nccl(group)
-            ):
+            on_gpu = any(device_of(tensor) is not None for tensor in tensors)
+            if not _fits(given, parameters, options):
+                if on_gpu:
+                    raise NotModelledError(
+                        f"this form of ProcessGroup.{name}: use torch.distributed's functions"
+                    )
+                return original(group, *args, **kwargs)
+            if on_gpu or (not tensors and process_groups.is_nccl(group)):
                 return self.run(group, make_plan(group, *given), getattr(given[-1], "asyncOp", True))
             if not process_groups.serves_cpu(group):
                 raise RuntimeError("No backend type associated with device type cpu")
@@ -77,6 +81,15 @@ class Groups:
             return self._models_of(group)[1].follow(plan, real)
 
         return method
+
+
+def _fits(given: list[Any], parameters: list[inspect.Parameter], options: type) -> bool:
+    """Whether the call has the form that `torch.distributed` uses, and is not one of the shorthands."""
+    return (
+        len(given) == len(parameters)
+        and isinstance(given[-1], options)
+        and isinstance(given[0], Tensor) == (parameters[0].annotation is Tensor)
+    )
 
 
 def _tensors(values: list[Any]) -> list[Tensor]:
