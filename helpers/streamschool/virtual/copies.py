@@ -17,6 +17,7 @@ from streamschool.virtual.buffers import (
     tag_of,
 )
 from streamschool.virtual.machine import Machine
+from streamschool.virtual.schedule import Task
 
 
 def copy(machine: Machine, target: torch.Tensor, source: torch.Tensor, non_blocking: bool, name: str) -> None:
@@ -34,8 +35,8 @@ def copy(machine: Machine, target: torch.Tensor, source: torch.Tensor, non_block
     stream = machine.current_stream(into if out_of is None else out_of)
     duration = costs.kernel(2 * written.nbytes) if into == out_of else costs.transfer(written.nbytes)
 
-    def launch(read: torch.Tensor, touched: Sequence[Touch] = ((source, False), (target, True))) -> None:
-        machine.launch(stream, name, "copy", duration, partial(written.copy_, read), touched)
+    def launch(read: torch.Tensor, touched: Sequence[Touch] = ((source, False), (target, True))) -> Task:
+        return machine.launch(stream, name, "copy", duration, partial(written.copy_, read), touched)
 
     if into == out_of:
         check_overlap(target, source)
@@ -49,7 +50,9 @@ def copy(machine: Machine, target: torch.Tensor, source: torch.Tensor, non_block
         launch(read)
     elif non_blocking and out_of is None:  # the driver stages it before the call returns
         touch_on_host(machine, name, [(source, False)])
-        launch(read.clone(), [(target, True)])
+        task = launch(read.clone(), [(target, True)])
+        if read.nbytes >= costs.STAGING_BYTES:
+            machine.stall(task)
     else:
         launch(read)
         machine.synchronize(stream, "blocking copy")

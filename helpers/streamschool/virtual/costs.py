@@ -10,6 +10,7 @@ CYCLES_PER_SECOND = 2e9
 MEMORY_BYTES_PER_SECOND = 200e9
 LINK_BYTES_PER_SECOND = 20e9  # to or from the host, or another GPU
 FLOPS_PER_SECOND = 10e12
+STAGING_BYTES = 4 << 20  # a pageable upload of this size blocks the host, as it does on an H100
 QUEUE_DEPTH = 1024  # a launch blocks the host while its stream holds this many tasks
 POLL_GROWTH = 1.01  # each failed poll takes this much longer than the last, so that long waits take few polls
 

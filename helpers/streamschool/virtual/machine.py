@@ -158,6 +158,10 @@ class Machine:
             host.time += seconds
             self.schedule.advance(host.time)
 
+    def stall(self, task: Task) -> None:
+        """Hold the host until `task` ends. CUDA promises no order from such a wait, so it leaves no trace."""
+        self.host.time = max(self.host.time, self.schedule.complete(task))
+
     # Queueing and waiting
 
     def launch(
@@ -175,7 +179,7 @@ class Machine:
             self.memory.collect()
             host = self.context.host
             while len(timeline.tasks) >= costs.QUEUE_DEPTH:
-                host.time = max(host.time, self.schedule.complete(timeline.tasks[0]))
+                self.stall(timeline.tasks[0])
             task = Task(timeline, name, user_source(), host.time, duration, run, None, external)
             if self.tracer:
                 accesses = tuple(access_of(tensor, writes) for tensor, writes in touched if tensor.numel())

@@ -287,6 +287,7 @@ BLOCKING = {
     "equal": lambda x: torch.equal(x, x + 0),
     "tensor": lambda x: torch.tensor([1.0], device="cuda"),
     "upload": lambda x: torch.ones(4).cuda(),
+    "large pageable upload": lambda x: torch.empty(1 << 20).cuda(non_blocking=True),
     "pinned upload": lambda x: torch.ones(4, pin_memory=True).cuda(),
     "pageable download": lambda x: torch.empty(4).copy_(x, non_blocking=True),
     "list index": lambda x: x[[0, 1]],
