@@ -111,6 +111,18 @@ def test_a_reusable_block_is_a_finding_whichever_block_comes_next(address, words
     assert ".record_stream(side)" in finding.repair and finding.free.source.line == 3
 
 
+def test_blocks_freed_in_reverse_order_are_judged_by_the_last_use():
+    program = Program()
+    early, late = program.alloc(MAIN, 0, 512), program.alloc(MAIN, 512, 512)
+    program.op(SIDE, reads=[whole(early)], line=1)
+    program.wait(MAIN, SIDE)
+    unwaited = program.op(SIDE, reads=[whole(late)], line=1)
+    program.free(late)
+    program.free(early)
+    program.op(MAIN, writes=[whole(program.alloc(MAIN, 0, 512))])
+    assert only_finding(program).first is unwaited
+
+
 def test_a_block_left_exposed_at_the_end_is_not_passed_as_clean():
     program = freed_under_a_reader()
     report = analyse(program.trace)

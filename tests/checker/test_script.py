@@ -32,10 +32,11 @@ import torch
 import torch.distributed as dist
 
 dist.init_process_group("gloo")
+assert torch.version.cuda or torch.cuda.device_count() == 3
 print("hello from", dist.get_rank())
 grad = torch.ones(8, device="cuda")
 work = dist.all_reduce(grad, async_op=True)
-if dist.get_rank() == 0:
+if dist.get_rank() != 1:
     work.wait()
 total = grad.sum()
 work.wait()
@@ -104,7 +105,7 @@ def test_under_torchrun_one_document_has_every_ranks_findings(run):
         sys.executable,
         "-m",
         "torch.distributed.run",
-        "--nproc-per-node=2",
+        "--nproc-per-node=3",
         "--master-port=29501",
     ]
     done = run("--json", "distributed.py", launcher=torchrun)

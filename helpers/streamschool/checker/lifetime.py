@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from streamschool.checker.order import Order
 from streamschool.trace.model import Access, Alloc, Free, Lane, Op, RecordStream, Step, Trace, Wait
@@ -109,15 +109,17 @@ class Lifetimes:
     def _has_waited(self, lane: Lane, op: Op) -> bool:
         return lane in self._latest and self._order.before(op, self._latest[lane])
 
+    def _keep_latest(self, stragglers: dict[Any, Straggler], key: object, new: Straggler) -> None:
+        """Under one key all are on one lane, so whoever waits for the latest has waited for all."""
+        stragglers[key] = max(new, stragglers.get(key, new), key=lambda one: self._order.position[one.op])
+
     def _allocate(self, alloc: Alloc) -> None:
         block = self._blocks[alloc] = _Block(alloc)
-        position = self._order.position
         for old in self._spaces[alloc.device].place(block):
             # Memory reaches another stream's pool only through cudaFree, which waits for the whole device.
             if old.freed and old.alloc.lane == alloc.lane:
                 for lane, straggler in old.stragglers.items():
-                    if position[straggler.op] >= position[block.stragglers.get(lane, straggler).op]:
-                        block.stragglers[lane] = straggler
+                    self._keep_latest(block.stragglers, lane, straggler)
         exposed = self._exposed[alloc.lane]
         for line, straggler in list(exposed.items()):
             if self._has_waited(alloc.lane, straggler.op):
@@ -156,7 +158,7 @@ class Lifetimes:
         }
         for lane, straggler in block.stragglers.items():
             if lane != owner:
-                self._exposed[owner][_line(straggler)] = straggler
+                self._keep_latest(self._exposed[owner], _line(straggler), straggler)
 
     def _finish(self, last_step: Step | None) -> None:
         """Judge the blocks that are still exposed by what would happen if the same code ran again.

@@ -5,13 +5,16 @@ import os
 import runpy
 import sys
 import traceback
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
+import torch
 import torch.distributed as dist
 
 from streamschool.checker.analysis import analyse, observing
+from streamschool.virtual import virtual_gpus
 
 CLEAN, FINDINGS, NO_SCRIPT, SCRIPT_FAILED = range(4)
 
@@ -26,7 +29,7 @@ def check_script(script: str, args: list[str], *, as_json: bool = False) -> int:
     sys.argv = [script, *args]
     sys.path.insert(0, str(Path(script).resolve().parent))
     say = partial(print, file=_reserve_stdout() if as_json else sys.stdout, flush=True)
-    with observing() as trace:
+    with _a_gpu_for_each_rank() if in_job else nullcontext(), observing() as trace:
         trace.result, error = _run(script)  # its globals stay alive, so the end of the script frees nothing
     if error:
         trace.unseen.append(f"The rest of the script, which failed with {error}")
@@ -40,6 +43,10 @@ def check_script(script: str, args: list[str], *, as_json: bool = False) -> int:
     if outcomes:
         say(_json(outcomes, error) if as_json else "\n\n".join(one["text"] for one in outcomes))
     return SCRIPT_FAILED if error else FINDINGS if any(one["findings"] for one in outcomes) else CLEAN
+
+
+def _a_gpu_for_each_rank() -> AbstractContextManager[object]:
+    return nullcontext() if torch.cuda.is_available() else virtual_gpus(int(os.environ["LOCAL_WORLD_SIZE"]))
 
 
 def _run(script: str) -> tuple[object, str | None]:
