@@ -1,4 +1,5 @@
 import weakref
+from types import SimpleNamespace
 
 import torch
 
@@ -57,3 +58,12 @@ def test_lane_names_are_unique():
     log = Log(simulated=True, hardware="")
     names = [log.lane(key, "cuda:0", name).name for key, name in [(1, "s"), (2, "s"), (1, "x"), (3, "host")]]
     assert names == ["s", "s 2", "s", "host 2"]
+
+
+def test_an_instruction_without_a_line_takes_the_one_before():
+    def jumps_back():
+        return None
+
+    code = jumps_back.__code__
+    frame = SimpleNamespace(f_code=code, f_globals=globals(), f_lasti=len(code.co_code) - 2, f_lineno=None)
+    assert user_source(frame).text == "return None"

@@ -108,6 +108,12 @@ def _is_written(schema: Schema, argument: Parameter) -> bool:
     return argument.written or (schema.name in _UNDECLARED_WRITERS and argument.name.startswith("running_"))
 
 
+def empty_is_filled() -> bool:
+    """Whether `empty` and its kin launch a kernel, as they do for deterministic algorithms."""
+    settings: Any = torch.utils.deterministic
+    return torch.are_deterministic_algorithms_enabled() and settings.fill_uninitialized_memory
+
+
 def access(tensor: torch.Tensor, device: str, address: int, writes: bool) -> Access:
     """The bytes of a strided tensor whose first element is at `address`."""
     return Access(device, address, tuple(tensor.shape), tensor.stride(), tensor.element_size(), writes)

@@ -40,10 +40,17 @@ def user_source(frame: FrameType | None = None) -> Source | None:
         if lines is not None:
             source = lines.get(frame.f_lasti)
             if source is None:
-                source = lines[frame.f_lasti] = source_at(frame.f_code.co_filename, frame.f_lineno)
+                line = frame.f_lineno or _line_before(frame)
+                source = lines[frame.f_lasti] = source_at(frame.f_code.co_filename, line)
             return source
         frame = frame.f_back
     return None
+
+
+def _line_before(frame: FrameType) -> int:
+    """Some instructions, such as a loop's jump back, belong to no line."""
+    lines = [line for start, _, line in frame.f_code.co_lines() if line and start <= frame.f_lasti]
+    return lines[-1] if lines else frame.f_code.co_firstlineno
 
 
 def variable_name(matches: Callable[[object], bool]) -> str | None:

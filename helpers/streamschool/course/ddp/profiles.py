@@ -59,8 +59,8 @@ def profile_step(
 
 def _on_gpu(training: Training, device: str) -> Iterator[Span]:
     with profiled_kernels() as kernels:
-        dist.barrier()
-        training.step()  # so that the host starts as far ahead as it usually is
+        training.step()
+        dist.barrier()  # which also waits for the GPU, so that every profile starts level
         bounds = training.step()
     for phase, (start, end) in zip(PHASES, pairwise(bounds), strict=True):
         yield Span(HOST, phase, start, start, end)

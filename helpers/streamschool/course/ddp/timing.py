@@ -22,6 +22,13 @@ class Measurement:
     ms: dict[str, list[float]] = field(default_factory=lambda: {part: [] for part in ("step", *PHASES)})
     peak_bytes: int | None = None  # allocated on the GPU
 
+    def add(self, steps: list[list[Any]]) -> None:
+        """Add finished steps, from their readings of `stream_clock`."""
+        for readings in steps:
+            self.ms["step"].append(_ms(readings[0], readings[-1]))
+            for phase, (start, end) in zip(PHASES, pairwise(readings), strict=True):
+                self.ms[phase].append(_ms(start, end))
+
     def percentile(self, part: str, percent: float) -> float:
         return float(np.percentile(self.ms[part], percent))
 
@@ -33,10 +40,7 @@ class Measurement:
 def time_hooks(
     rank: int, world_size: int, workload: Workload, hooks: Mapping[str, Hook], rounds: int, steps: int
 ) -> dict[str, Measurement]:
-    """For `ranks.run`. The hooks take turns, so that drift hits all alike. Each turn is published when done.
-
-    On a GPU the clock is the stream's own, read by events, so the host runs ahead as it does in training.
-    """
+    """For `ranks.run`. The hooks take turns, so that drift hits all alike. Each turn is published."""
     results = {name: Measurement(workload.batch_size) for name in hooks}
     for turn in range(rounds):
         for name in reversed(results) if turn % 2 else results:
@@ -52,17 +56,17 @@ def _time_steps(training: Training, steps: int, result: Measurement) -> None:
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     training.step()  # which gives the host its head start
-    timed = [training.step(_event if on_gpu else time.perf_counter) for _ in range(steps)]
+    timed = [training.step(stream_clock) for _ in range(steps)]
     if on_gpu:
         torch.cuda.synchronize()
         result.peak_bytes = torch.cuda.max_memory_allocated()
-    for readings in timed:
-        result.ms["step"].append(_ms(readings[0], readings[-1]))
-        for phase, (start, end) in zip(PHASES, pairwise(readings), strict=True):
-            result.ms[phase].append(_ms(start, end))
+    result.add(timed)
 
 
-def _event() -> torch.cuda.Event:
+def stream_clock() -> Any:
+    """On a GPU this is an event, so that the host runs ahead as it does in training."""
+    if rank_device().type != "cuda":
+        return time.perf_counter()
     return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
 
 

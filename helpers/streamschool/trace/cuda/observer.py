@@ -23,7 +23,7 @@ from streamschool.trace.cuda.collectives import run_collective
 from streamschool.trace.cuda.signals import Call, Signal, What
 from streamschool.trace.log import HOST, Log
 from streamschool.trace.model import Access, Lane, Op
-from streamschool.trace.operators import Kind, Touch, access, describe
+from streamschool.trace.operators import Kind, Touch, access, describe, empty_is_filled
 from streamschool.trace.source import user_source
 
 Accesses = tuple[Access, ...]
@@ -170,9 +170,7 @@ class Observer(tracing.Mode):
         if operator.kind == "collective":
             return run_collective(self, func, args, kwargs)
         if not operator.touches_memory:
-            if operator.name == "record_stream":
-                self._record_stream(*args)
-            return func(*args, **kwargs)
+            return self._without_access(func, operator.name, args, kwargs)
         inside: list[Signal] = []
         thread.inside, issued = inside, time.time()
         try:
@@ -227,7 +225,7 @@ class Observer(tracing.Mode):
                 index = tensor.get_device()
                 touch = access(tensor, f"cuda:{index}", tensor.data_ptr(), writes)
                 on_stream.append(touch)
-                blocks.append(touch.address - int(tensor.storage_offset()) * touch.itemsize)
+                blocks.append(tensor.untyped_storage().data_ptr())
                 device = index if device < 0 else device
             elif tensor.is_cpu:
                 touch = access(tensor, "cpu", self._host_address(tensor), writes)
@@ -240,6 +238,16 @@ class Observer(tracing.Mode):
         storage = tensor.untyped_storage()
         base = self._host_bases.get(storage) or self._host_bases.setdefault(storage, next(self._fresh_bases))
         return base + int(tensor.storage_offset()) * tensor.element_size()
+
+    def _without_access(self, func: OpOverload, name: str, args: Any, kwargs: Any) -> Any:
+        issued, result = time.time(), func(*args, **kwargs)
+        if name == "record_stream":
+            self._record_stream(*args)
+        elif ("empty" in name or name == "lift_fresh") and result.layout is torch.strided:
+            result.untyped_storage()  # see `_free_now`
+            if "empty" in name and empty_is_filled():
+                self.note(name, "compute", [(result, True)], issued, [])
+        return result
 
     def _record_stream(self, tensor: torch.Tensor, stream: torch.Stream) -> None:
         if tensor.is_cuda and tensor.layout is torch.strided:

@@ -51,7 +51,18 @@ def wrapped(observer: Observer) -> Iterator[None]:
     with ExitStack() as stack:
         for owner, name, wrapper in wrappers:
             stack.enter_context(patch.object(owner, name, _bind(wrapper, observer, getattr(owner, name))))
+        stack.enter_context(patch.object(torch.UntypedStorage, "__del__", _free_now, create=True))
         yield
+
+
+def _free_now(storage: torch.UntypedStorage) -> None:
+    """Free a dying storage's memory from its finaliser, for which Python sets a pending exception aside.
+
+    Torch's callback for a free swallows any exception that is on its way up, and that is when temporaries
+    die. The observer asks for the storage of each tensor that it meets, so that all have a finaliser.
+    """
+    if storage.device.type == "cuda" and storage.resizable():
+        storage.resize_(0)
 
 
 def _bind(wrapper: Callable[..., Any], observer: Observer, original: Original) -> Original:
