@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch._subclasses import FakeTensorMode
+from torch.testing._internal.two_tensor import TwoTensor
 
 from streamschool import Ranks
 from streamschool.checker import analyse
@@ -129,3 +130,15 @@ def test_operators_on_fake_tensors_are_left_alone():
     with observed() as trace, FakeTensorMode():  # as DTensor does, inside FSDP2
         assert (torch.ones(3) + 1).detach().shape == (3,)
     assert names(trace) == []
+
+
+def test_subclasses_work_with_and_without_a_dispatcher_of_their_own():
+    class Tagged(torch.Tensor):
+        pass
+
+    x = torch.ones(2)
+    tensors = [torch.nn.Parameter(x), x.as_subclass(Tagged), TwoTensor(x, x.clone())]
+    with observed() as trace:
+        for tensor in tensors:
+            tensor.data.neg()
+    assert names(trace) == ["neg"] * 4

@@ -152,12 +152,12 @@ class Observer(tracing.Mode):
         self.log.unseen("the code that torch.compile generates: the function ran eagerly instead")
 
     def __torch_dispatch__(
-        self, func: OpOverload, types: Sequence[type], args: Any = (), kwargs: Any = None
+        self, func: OpOverload, types: Sequence[type[torch.Tensor]], args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         if not self.active or tracing.is_faking():
             return func(*args, **kwargs)
-        if types and any(kind is not torch.Tensor for kind in types):
+        if types and any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a subclass such as DTensor first turns it into plain operators
         if not isinstance(func, OpOverload):
             self.log.unseen(f"the operators inside {func.name()}")

@@ -21,10 +21,8 @@ def add_times(steps: list[Step], launches: list[Launch], kernels: list[Kernel], 
             launch.op.start, launch.op.end = launch.begin, launch.end
     lanes = _lanes_of_streams([launch for launch in launches if not launch.op.lane.is_host], kernels, origin)
     for kernel in kernels:
-        candidates, launched = (
-            on_lane[lanes[kernel.stream]] if kernel.stream in lanes else [],
-            kernel.launched - origin,
-        )
+        candidates = on_lane[lanes[kernel.stream]] if kernel.stream in lanes else []
+        launched = kernel.launched - origin
         if index := bisect_right(candidates, launched, key=attrgetter("begin")):
             op, _, returned = candidates[index - 1]
             if launched <= returned + _SLACK or op.kind == "collective":  # a batch launches when it closes
