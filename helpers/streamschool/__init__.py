@@ -20,6 +20,7 @@ _HOMES = {
     "Ranks": "ranks",
     "all_gather_many": "collectives",
     "check": "checker",
+    "load_ipython_extension": "ranks",
     "record": "trace",
     "virtual_gpus": "virtual",
 }

@@ -30,6 +30,10 @@ def test_ranks_stay_warm_until_closed(notebook):
     assert not any(map(psutil.pid_exists, first))
 
 
+def test_a_function_may_destroy_the_process_group(notebook):
+    assert notebook.value("ranks.run(lambda rank, _: dist.destroy_process_group() or rank)") == [0, 1]
+
+
 def test_a_returned_instance_leaves_its_class_alone(notebook):
     notebook.run("""
         class Box:

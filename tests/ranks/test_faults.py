@@ -5,7 +5,10 @@ How quickly a fault is reported is measured by benchmarks/rank_faults.py.
 
 import os
 import re
+import shutil
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -192,11 +195,17 @@ def test_a_flood_of_output_is_cut_short(notebook):
     assert len(notebook.run("ranks.run(lambda *_: print('x' * 50_000_000));").stdout) < 3_000_000
 
 
-def test_large_results_need_no_shared_memory(notebook):
-    notebook.run("big = ranks.run(lambda *_: torch.ones(10_000_000))")
-    assert notebook.value("[(x.is_shared(), x.sum().item()) for x in big]") == [(False, 1e7)] * 2
-    for pid in notebook.value("[os.getpid(), *ranks.run(pid)]"):
-        assert not [m.path for m in psutil.Process(pid).memory_maps() if "/dev/shm/torch" in m.path]
+def test_large_tensors_need_no_shared_memory():
+    small_mount = ["unshare", "--mount", "--map-root-user", "sh", "-c"]
+    small_mount += ['mount -t tmpfs -o size=64k none /dev/shm && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*small_mount, "true"]).returncode:
+        pytest.skip("needs mount namespaces")
+    code = (
+        "import torch, streamschool\n"
+        "doubled = streamschool.Ranks(2, 'cpu').run(lambda rank, _, x: x * 2, torch.ones(5_000_000))\n"
+        "print([x.sum().item() for x in doubled])"
+    )
+    assert eval(subprocess.check_output([*small_mount, sys.executable, "-c", code])) == [1e7, 1e7]
 
 
 def test_a_killed_server_is_replaced(notebook):

@@ -23,6 +23,7 @@ class Group:
         self.world_size = world_size
         self.sources: dict[str, list[str]] = {}  # of every cell whose code these ranks have
         self.uses_compiler = False
+        self.is_whole = True  # until a function calls destroy_process_group, as code from scripts does
 
     def call(self, call: Call, parcels: Sequence[wire.Parcel]) -> dict[int, Any]:
         """Send each process its parcel, and return the results by rank. Any failure ends the ranks."""
@@ -91,6 +92,8 @@ class Group:
         match kind:
             case "pid":
                 process.pid = value
+            case "left the group":
+                self.is_whole = False
             case "uses compiler":
                 self.uses_compiler = True
             case "published" if call.on_publish:

@@ -119,6 +119,8 @@ class Ranks:
             group, self._group = self._group or self._start(), None
             results = group.call(call, [parcel] * len(group.processes))
             self._group = group
+            if not group.is_whole:
+                self.close()
         return [results[rank] for rank in range(self.world_size)]
 
     def close(self) -> None:

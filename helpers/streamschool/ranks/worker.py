@@ -85,6 +85,8 @@ class Worker:
         if placement.device == "cuda":
             torch.cuda.synchronize()
         _flush()
+        if not dist.is_initialized():
+            self.send("left the group", None)
         if "torch._dynamo" in sys.modules:
             self.send("uses compiler", None)
         try:
