@@ -43,7 +43,6 @@ class Block:
     used_on: list[Hashable] = field(default_factory=list)  # recorded streams whose work may be unfinished
     before: "Block | None" = field(default=None, repr=False)
     after: "Block | None" = field(default=None, repr=False)
-    tag: Any = None  # for the allocator's owner
     freed_at: Any = None  # the user's line, if the allocator hears of the free only later
 
     @property
