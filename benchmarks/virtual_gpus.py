@@ -60,9 +60,9 @@ def recorded() -> Iterator[None]:
 
 
 def microseconds(setting: Setting, program: Program, count: int, device: str = "cuda") -> float:
-    """For each operator: the best of three runs."""
+    """For each operator: the best of three short runs, or one long run."""
     times = []
-    for _ in range(3):
+    for _ in range(3 if count <= 10_000 else 1):
         gc.collect()
         start = time.process_time()
         with setting():

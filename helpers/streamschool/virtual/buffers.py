@@ -75,6 +75,13 @@ class Buffer:
             setattr(self, slot, theirs)
             setattr(other, slot, mine)
 
+    def alias_of(self, tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+        alias = self.alias(layout, int(tensor.storage_offset()))
+        if tensor.is_conj() or tensor.is_neg():
+            with plain_torch():
+                return with_flags_of(tensor, alias)
+        return alias
+
     def alias(self, layout: Layout, offset: int = 0) -> torch.Tensor:
         """A plain CPU tensor over these bytes. It is shared, so its shape must not be changed."""
         key = (layout, offset, self.offset, self.nbytes)
@@ -168,11 +175,7 @@ def raw(tensor: torch.Tensor) -> torch.Tensor:
     if buffer is None:
         with plain_torch():
             return tensor.detach()
-    alias = buffer.alias(layout_of(tensor), int(tensor.storage_offset()))
-    if tensor.is_conj() or tensor.is_neg():
-        with plain_torch():
-            return with_flags_of(tensor, alias)
-    return alias
+    return buffer.alias_of(tensor, layout_of(tensor))
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -12,7 +12,7 @@ from streamschool.internals.modes import is_composite
 from streamschool.internals.operators import OpOverload, schema_of
 from streamschool.trace.operators import Operator, Touch, describe
 from streamschool.virtual import costs
-from streamschool.virtual.buffers import Layout, buffer_of, check_overlap, raw, span
+from streamschool.virtual.buffers import Layout, buffer_of, check_overlap, span
 from streamschool.virtual.errors import NotModelledError
 from streamschool.virtual.generators import draw_seed, seeded
 from streamschool.virtual.machine import Machine
@@ -83,7 +83,7 @@ class Call:
             self.key.append((layout, buffer is None))
             if buffer is None:
                 return value.clone()  # a kernel gets a CPU scalar by value
-            alias = raw(value)
+            alias = buffer.alias_of(value, layout)
             self.given.append(value)
             self.layouts.append(layout)
             self.aliases.append(alias)

@@ -13,7 +13,6 @@ from streamschool.trace.model import Mark, Op, Wait
 from streamschool.trace.operators import Kind, Touch
 from streamschool.trace.source import user_source
 from streamschool.virtual import costs
-from streamschool.virtual.buffers import access_of
 from streamschool.virtual.errors import NotModelledError
 from streamschool.virtual.event_queues import Policy
 from streamschool.virtual.memory import DeviceMemory
@@ -182,8 +181,7 @@ class Machine:
                 self.stall(timeline.tasks[0])
             task = Task(timeline, name, user_source(), host.time, duration, run, None, external)
             if self.tracer:
-                accesses = tuple(access_of(tensor, writes) for tensor, writes in touched if tensor.numel())
-                self.tracer.add(Op, task, host, name=name, kind=kind, accesses=accesses)
+                self.tracer.add(Op, task, host, name=name, kind=kind, accesses=self.tracer.accesses(touched))
             self.schedule.submit(task)
             if timeline is host:
                 self.schedule.complete(task)

@@ -15,7 +15,16 @@ from streamschool.internals.modes import (
 )
 from streamschool.internals.operators import OpOverload
 from streamschool.virtual import costs
-from streamschool.virtual.buffers import FIRST_INDEX, Buffer, buffer_of, device_of, layout_of, pinned, raw
+from streamschool.virtual.buffers import (
+    FIRST_INDEX,
+    HIDDEN_DEVICES,
+    Buffer,
+    buffer_of,
+    device_of,
+    layout_of,
+    pinned,
+    raw,
+)
 from streamschool.virtual.copies import copy, touch_on_host
 from streamschool.virtual.errors import NotModelledError
 from streamschool.virtual.generators import check_generator, generator_in
@@ -31,6 +40,7 @@ HOST = -1
 _META = torch.device("meta")
 _MASKS = (torch.bool, torch.uint8)
 _ONLY_HOST = frozenset({HOST})
+_KNOWN = _ONLY_HOST | {device.index for device in HIDDEN_DEVICES}
 
 
 class OperatorMode(DispatchMode):
@@ -51,19 +61,17 @@ class OperatorMode(DispatchMode):
             places = _places(args, kwargs)
             if places <= _ONLY_HOST:
                 return _on_host(machine, kernel, args, kwargs)
-            if "c10d" in func.namespace and machine.on_collective:
+            if kernel.is_custom:
+                if "c10d" not in func.namespace or not machine.on_collective:
+                    raise NotModelledError(f"custom kernels ({func})")
                 with plain_torch():
                     return machine.on_collective(func, args)
-            if kernel.is_custom:
-                raise NotModelledError(f"custom kernels ({func})")
-            if min(places - _ONLY_HOST) < FIRST_INDEX:
+            if not places <= _KNOWN:
                 raise NotModelledError(f"real GPU tensors (one reached {func}): make them inside the block")
             with machine.lock, plain_torch():
-                if handler is None and len(places) == 1:
-                    return launch(
-                        machine, kernel, args, kwargs, places.pop() - FIRST_INDEX, kernel.needs_values
-                    )
-                return (handler or _launch)(machine, kernel, args, kwargs)
+                if handler or len(places) > 1:
+                    return (handler or _launch)(machine, kernel, args, kwargs)
+                return launch(machine, kernel, args, kwargs, places.pop() - FIRST_INDEX, kernel.needs_values)
 
     def _decompose(self, func: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         """Autograd would have split this operator into its parts, but inference mode skips autograd."""

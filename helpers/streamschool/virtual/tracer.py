@@ -1,12 +1,14 @@
 """Write a machine's tasks and memory into a trace."""
 
+from collections.abc import Iterable
 from typing import Any, cast
 
 from streamschool.trace.log import HOST, Log
-from streamschool.trace.model import Alloc, Free, Lane, Memory, Op, Source, Step, Wait
+from streamschool.trace.model import Access, Alloc, Free, Lane, Memory, Op, Source, Step, Wait
+from streamschool.trace.operators import Touch
 from streamschool.virtual.allocator import CachingAllocator
 from streamschool.virtual.blocks import Block
-from streamschool.virtual.buffers import CUDA_NAMES
+from streamschool.virtual.buffers import CUDA_NAMES, access_of
 from streamschool.virtual.schedule import Task, Timeline
 
 
@@ -16,6 +18,7 @@ class Tracer:
         self.origin = host.time
         self._lanes = {host: HOST}
         self._blocks: dict[Block, Alloc] = {}
+        self._accesses: dict[tuple[Access, ...], tuple[Access, ...]] = {}
         self._ahead: set[Lane] = set()
 
     def lane(self, timeline: Timeline) -> Lane:
@@ -35,6 +38,11 @@ class Tracer:
         self.log.add(task.step)
         if step_type in (Op, Wait):
             self._ahead.add(lane)
+
+    def accesses(self, touched: Iterable[Touch]) -> tuple[Access, ...]:
+        """A loop repeats its accesses, so equal ones are kept once."""
+        found = tuple([access_of(tensor, writes) for tensor, writes in touched if tensor.numel()])
+        return self._accesses.setdefault(found, found)
 
     def knows(self, mark: Task) -> bool:
         """False for a mark from before the recording, which counts as reached."""
