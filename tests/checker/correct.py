@@ -9,7 +9,7 @@ from torch import nn
 from torch.cuda import Event, Stream, current_stream, stream
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.utils.data import DataLoader, TensorDataset
 
 
@@ -231,6 +231,10 @@ def ddp_with_a_hook_on_a_side_stream():
         train(net)
 
 
+def fsdp1():
+    train(FullyShardedDataParallel(nn.Sequential(*map(FullyShardedDataParallel, model()))))
+
+
 def fsdp2():
     net, mesh = model(), init_device_mesh("cuda", (dist.get_world_size(),))
     for module in *net, net:
@@ -239,4 +243,4 @@ def fsdp2():
 
 
 COLLECTIVES = [collective_input_dropped_in_flight, chained_callbacks]
-TRAINING = [ddp, ddp_with_a_hook_on_a_side_stream, fsdp2]
+TRAINING = [ddp, ddp_with_a_hook_on_a_side_stream, fsdp1, fsdp2]

@@ -41,8 +41,10 @@ def test_polling_counts_as_a_wait_on_nccl(ranks):
 
 @pytest.mark.parametrize("program", correct.TRAINING)
 def test_training_is_silent(ranks, program):
-    if program is correct.fsdp2 and (ranks.device, ranks.backend) != ("cuda", "nccl"):
-        pytest.skip("FSDP2 needs real NCCL")
+    if program in (correct.fsdp1, correct.fsdp2) and ranks.backend != "nccl":
+        pytest.skip("FSDP needs NCCL")
+    if program is correct.fsdp2 and ranks.device == "virtual":
+        pytest.skip("virtual GPUs don't model DTensor")
     for report in ranks.run(checked, program):
         assert_silent(report)
         assert report.ops(lambda op: op.kind == "collective")
