@@ -9,7 +9,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.cuda import Stream, current_stream, stream
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FullyShardedDataParallel,
+    MixedPrecisionPolicy,
+    fully_shard,
+)
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -63,7 +68,13 @@ def fsdp2(**options):
     train(model, torch.randint(100, (3, 2, 8), device="cuda"))
 
 
+def fsdp1():
+    layers = (FullyShardedDataParallel(nn.Linear(64, 64).cuda()) for _ in range(4))
+    train(FullyShardedDataParallel(nn.Sequential(*layers)), torch.randn(3, 8, 64, device="cuda"))
+
+
 TRAINING = {
+    "fsdp1": fsdp1,
     "ddp": ddp,
     "ddp, unused parameters": lambda: ddp(find_unused_parameters=True),
     "ddp, compressed views": lambda: ddp(bf16_compress_hook, gradient_as_bucket_view=True),

@@ -183,3 +183,11 @@ def test_a_free_just_before_the_run_does_not_shift_the_history():
     notes = [signal("alloc", X), *order(MAIN, SIDE, "future.wait"), write(SIDE), signal("free", X)]
     history = [action("free_requested"), action("free_completed"), action("alloc"), action("free_requested")]
     assert findings([*notes, signal("alloc", X), write(MAIN)], [*history, action("alloc")]) == []
+
+
+def test_a_free_that_lingers_for_no_known_reason_was_recorded_by_an_extension():
+    notes = [signal("alloc", X), *order(MAIN, SIDE), write(SIDE), signal("free", X)]
+    history = [
+        action(name) for name in ("alloc", "free_requested", "segment_alloc", "free_completed", "alloc")
+    ]
+    assert findings([*notes, signal("alloc", X), write(MAIN)], history) == []

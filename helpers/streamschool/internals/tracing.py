@@ -68,6 +68,10 @@ def is_faking() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+def modes_are_bypassed() -> bool:
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -63,7 +63,7 @@ def _on_gpu(training: Training, device: str) -> Iterator[Span]:
         dist.barrier()  # which also waits for the GPU, so that every profile starts level
         bounds = training.step()
     for phase, (start, end) in zip(PHASES, pairwise(bounds), strict=True):
-        yield Span(HOST, phase, start, start, end)
+        yield Span(Lane("host is inside", "cpu"), phase, start, start, end)
     for kernel in kernels:
         if bounds[0] <= kernel.launched < bounds[-1]:
             name, lane = PHASES[bisect_right(bounds, kernel.launched) - 1], "default stream"

@@ -60,8 +60,11 @@ class Blocks:
         alloc = block.alloc or _alloc(address, entry, None, 0.0)
         if entry.deferred or block.stashes:
             safe = {lane for lane, end in block.stashes.items() if end not in self._waited}
-            if entry.deferred:  # the history does not say for whom
-                safe |= {lane for lane in users if self._last_hidden_wait.get(lane, -1) >= block.born}
+            suspects = {lane for lane, when in self._last_hidden_wait.items() if when >= block.born}
+            if entry.lingered and not suspects and not block.recorded:
+                safe.update(users)  # an extension's doing, or recorded before the run
+            elif entry.deferred:  # the history does not say for whom
+                safe |= suspects.intersection(users)
             for lane in sorted(safe - {entry.owner, *block.recorded}):
                 self._record(signal, lane, alloc)
         free = Free(lane=entry.owner, host=HOST, source=signal.source, issued=signal.time, block=alloc)

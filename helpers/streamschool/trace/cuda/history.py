@@ -4,6 +4,7 @@ It gives each block's size and owner. It also shows which frees were deferred, w
 `recordStream` call made in C++.
 """
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -23,7 +24,8 @@ class Entry(NamedTuple):
     is_free: bool
     owner: Lane
     nbytes: int
-    deferred: bool
+    deferred: bool  # or, rarely, merely slow
+    lingered: bool  # deferred for certain: the allocator did something else before it completed
     after_release: bool  # memory went back to CUDA since the entry before, and that waits for the device
 
 
@@ -40,22 +42,24 @@ def entries_by_address(history: Sequence[list[Action]], stream: Callable[[int, i
             if name in _RELEASES:
                 released = True
             elif name in ("alloc", "free_requested"):
-                deferred = name != "alloc" and not _completes(action, following)
+                is_free, delay = name != "alloc", _delay(action, following)
+                deferred, lingered = is_free and delay > _SAME_CALL_US, is_free and delay == math.inf
                 entry = Entry(
-                    name != "alloc", stream(device, action["stream"]), action["size"], deferred, released
+                    is_free, stream(device, action["stream"]), action["size"], deferred, lingered, released
                 )
                 entries[action["addr"]].append(entry)
                 released = False
     return entries
 
 
-def _completes(request: Action, following: Action | None) -> bool:
-    return (
-        following is not None
-        and following["action"] == "free_completed"
-        and following["addr"] == request["addr"]
-        and following["time_us"] - request["time_us"] <= _SAME_CALL_US
-    )
+def _delay(request: Action, following: Action | None) -> float:
+    """Microseconds until a free was complete, if that is the next thing that the allocator did."""
+    if following is None or (following["action"], following.get("addr")) != (
+        "free_completed",
+        request.get("addr"),
+    ):
+        return math.inf
+    return following["time_us"] - request["time_us"]
 
 
 def memory_samples(first: Memory, actions: list[Action], origin: float) -> list[Memory]:
@@ -72,7 +76,7 @@ def memory_samples(first: Memory, actions: list[Action], origin: float) -> list[
             pending = max(pending - size, 0)
         elif name.startswith("segment_"):
             reserved += -size if name in _RELEASES else size
-        if name != "free_requested" or not _completes(action, following):
+        if name != "free_requested" or _delay(action, following) > _SAME_CALL_US:
             time = max(action["time_us"] / 1e6 - origin, samples[-1].time)
             samples.append(Memory(time, device, allocated, pending, reserved))
     return samples

@@ -242,14 +242,14 @@ class Observer(tracing.Mode):
     def _without_access(self, func: OpOverload, name: str, args: Any, kwargs: Any) -> Any:
         issued, result = time.time(), func(*args, **kwargs)
         if name == "record_stream":
-            self._record_stream(*args)
+            self.record_stream(*args)
         elif ("empty" in name or name == "lift_fresh") and result.layout is torch.strided:
             result.untyped_storage()  # see `_free_now`
             if "empty" in name and empty_is_filled():
                 self.note(name, "compute", [(result, True)], issued, [])
         return result
 
-    def _record_stream(self, tensor: torch.Tensor, stream: torch.Stream) -> None:
+    def record_stream(self, tensor: torch.Tensor, stream: torch.Stream) -> None:
         if tensor.is_cuda and tensor.layout is torch.strided:
             ids = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
             lane = self.stream(stream.device_index, torch.cuda.Stream(**ids).cuda_stream)

@@ -32,6 +32,7 @@ def wrapped(observer: Observer) -> Iterator[None]:
         (torch.Tensor, "__repr__", partial(_read, name="print")),
         (torch.Tensor, "__reduce_ex__", partial(_read, name="save")),
         (torch.Tensor, "numpy", _numpy),
+        (torch.Tensor, "record_stream", _record_stream),
         (Work, "wait", _wait_for_work),
         (Work, "is_completed", _poll),
         (Work, "get_future", _get_future),
@@ -109,6 +110,12 @@ def _query_stream(observer: Observer, original: Original, stream: torch.cuda.Str
             "stream_sync", None, observer.stream(stream.device_index, stream.cuda_stream), "query"
         )
     return finished
+
+
+def _record_stream(observer: Observer, original: Original, tensor: torch.Tensor, s: torch.Stream) -> None:
+    original(tensor, s)
+    if tracing.modes_are_bypassed():  # as the first FSDP does
+        observer.record_stream(tensor, s)
 
 
 # Reads that skip the dispatcher
