@@ -11,10 +11,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
-from streamschool.cli import main
-from streamschool.course import catalogue
+from streamschool.course import catalogue, copies
 from streamschool.course.notebook import WIDGET_VIEW
+from streamschool.course.workshop import Pages
 
 playwright = pytest.importorskip("playwright.sync_api")
 
@@ -65,12 +66,17 @@ def test_server_needs_its_token_and_listens_on_loopback_only(server, page):
 
 
 def move_every_widget(tab):
-    widgets = [i for i, cell in enumerate(tab.cells()) if WIDGET_VIEW in json.dumps(cell.get("outputs", ""))]
+    widgets = [
+        index
+        for index, cell in enumerate(tab.cells())
+        for output in cell.get("outputs", ())
+        if WIDGET_VIEW in output.get("data", {}) and len(output["data"]) > 2  # a progress bar has no still
+    ]
     assert widgets
     for index in widgets:
         cell = tab.select(index)
         screen = cell.locator(".widget-html-content")
-        screen.wait_for()
+        screen.wait_for(timeout=30_000)
         controls = cell.locator(CONTROLS).all()
         assert controls
         for control in controls:
@@ -113,18 +119,19 @@ def test_lesson_runs_its_widgets_move_and_its_cells_rerun(server, page, name, re
         tab.close()
 
 
-def test_slides_show_an_output_only_when_asked(page, tmp_path):
-    main(["workshop", str(tmp_path)])
-    page.goto((tmp_path / "slides" / SHORT).with_suffix(".html").as_uri())
-    figure = page.locator("section.current img").first
-    for _ in range(20):
-        if figure.count():
-            break
-        page.keyboard.press("ArrowRight")
-        page.wait_for_function("slides[current()].classList.contains('current')")
-    assert figure.count() and not figure.is_visible()
-    page.keyboard.press("ArrowRight")
-    assert figure.is_visible()
+def test_slides_show_an_output_only_when_asked(page):
+    code = new_code_cell("print(6 * 7)\nassert 6 * 7 == 42", outputs=[new_output("stream", text="42")])
+    lesson = new_notebook(cells=[new_markdown_cell("Predict."), code, new_markdown_cell("Why?")])
+    page.set_content(Pages("slides.html.j2").notebook(copies.slides(lesson), "Title"))
+    body = page.locator("body")
+    playwright.expect(body).to_have_text("Predict. print(6 * 7) ← 1 / 2 →", use_inner_text=True)
+    for key, text in [
+        ("ArrowRight", "Predict. print(6 * 7) 42 ← 1 / 2 →"),
+        ("ArrowRight", "Why? ← 2 / 2 →"),
+        ("ArrowLeft", "Predict. print(6 * 7) 42 ← 1 / 2 →"),
+    ]:
+        page.keyboard.press(key)
+        playwright.expect(body).to_have_text(text, use_inner_text=True)
 
 
 HANG = """\

@@ -152,10 +152,28 @@ def test_store_stamps_cleans_and_records(tmp_path):
     assert not is_stale(stored) and stored.cells[0].source == PARAMETERS[1]
     assert "no GPU" in stored.metadata.streamschool.hardware
     assert "\njson/__init__.py torch/__init__.py\n" in text_of(lesson)
+    assert "IntSlider" not in text_of(lesson)
     assert WIDGET_VIEW not in lesson.read_text() and "papermill" not in lesson.read_text()
     assert json.loads((tmp_path / "recordings/a_pair.json").read_text())["value"] == [1, 2]
     stored.cells[-1].source += "  # edited"
     assert is_stale(stored)
+
+
+def test_a_verdict_quotes_the_readers_line_and_a_solution_gives_nothing_away(tmp_path):
+    draft(
+        tmp_path / "a.ipynb",
+        "from streamschool.course.kit import exercise",
+        "@exercise\ndef divide(f):\n    f()\n    return 'Use 1.'",
+        "def mine():\n    return 1 / 0\ndivide.attempt(mine)",
+        "divide.solution(lambda: 1 / 1)",
+    )
+    assert main(["run", "a.ipynb"]) == 0
+    assert text_of(tmp_path / "build/lessons/a.ipynb").splitlines() == [
+        "[not solved yet] divide",
+        "ZeroDivisionError: division by zero",
+        "at: return 1 / 0",
+        "[our solution passes] divide",
+    ]
 
 
 def test_a_starter_that_passes_fails_the_lesson_and_nothing_is_stored(tmp_path, capsys):

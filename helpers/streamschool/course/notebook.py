@@ -65,8 +65,10 @@ def drop_widgets(notebook: NotebookNode) -> None:
     """Without a kernel a widget is dead, so leave only the still figure that comes with it."""
     notebook.metadata.pop("widgets", None)
     for cell in code_cells(notebook):
-        for output in cell.outputs:
-            output.get("data", {}).pop(WIDGET_VIEW, None)
+        for output in list(cell.outputs):
+            data = output.get("data", {})
+            if data.pop(WIDGET_VIEW, None) and data.keys() <= {"text/plain"}:  # such as a progress bar
+                cell.outputs.remove(output)
 
 
 def exercise_names(notebook: NotebookNode) -> list[str]:

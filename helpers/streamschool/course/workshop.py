@@ -15,7 +15,7 @@ from streamschool.course.notebook import read, write_if_new
 TEMPLATES = Path(__file__).with_name("templates")
 
 
-class _Pages:
+class Pages:
     """Renders notebooks with one of the templates."""
 
     def __init__(self, template: str) -> None:
@@ -39,7 +39,7 @@ class _Pages:
 
 
 def _files() -> Iterator[tuple[str, str]]:
-    pages, slides = _Pages("page.html.j2"), _Pages("slides.html.j2")
+    pages, slides = Pages("page.html.j2"), Pages("slides.html.j2")
     yield "index.html", pages.markdown(guide.kit_index())
     yield "guide.html", pages.markdown(guide.instructor_guide())
     yield "setup.html", pages.markdown((TEMPLATES / "setup.md").read_text(encoding="utf-8"))

@@ -35,7 +35,8 @@ def show_badge(word: str, colour: str, text: str, detail: str = "", **note: Any)
     badge = f"background:{colour};color:#fff;border-radius:3px;padding:1px 6px;font-size:90%"
     html = f'<b style="{badge}">{escape(word)}</b> {escape(text)}'
     if detail:
-        block = f"white-space:pre-wrap;border-left:3px solid {colour};margin:6px 0;padding-left:8px"
+        block = "white-space:pre-wrap;word-break:normal;font-size:90%;margin:6px 0;padding-left:8px"
+        block += f";border-left:3px solid {colour}"
         html += f'<pre style="{block}">{escape(detail)}</pre>'
     # The classes keep MathJax from reading dollar signs in a message as a formula.
     html = f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>'

@@ -1,5 +1,7 @@
 """Exercises: a check that explains what is wrong with an attempt, and never stops "Run All"."""
 
+import inspect
+import linecache
 import signal
 import traceback
 from collections.abc import Callable, Iterator
@@ -31,21 +33,20 @@ def _time_limit(seconds: float) -> Iterator[None]:
         signal.signal(signal.SIGALRM, previous)
 
 
-def _explain(error: BaseException) -> str:
-    """A failed assert's own words; for any other error, also the line of a cell that led to it."""
+def _explain(error: BaseException, check: Callable[..., Any]) -> str:
+    """A failed assert's own words; for any other error, also the reader's line that led to it."""
     if isinstance(error, AssertionError) and str(error):
         return str(error)
     if isinstance(error, NotImplementedError) and not str(error):
         return "Nothing is written yet."
-    frames = [frame for frame in traceback.walk_tb(error.__traceback__) if _in_a_cell(frame[0])]
-    where = "".join(f"\nat: {frame.line}" for frame in traceback.StackSummary.extract(iter(frames[-1:])))
+    where = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        file = frame.f_code.co_filename
+        if frame.f_globals is check.__globals__ and file != check.__code__.co_filename:  # another cell
+            where = f"\nat: {linecache.getline(file, line).strip()}"
     if isinstance(error, _OutOfTime):
         return f"Stopped, because it had not finished after {TIME_LIMIT:g} s.{where}"
     return f"{type(error).__name__}: {error}{where}"
-
-
-def _in_a_cell(frame: Any) -> bool:
-    return frame.f_globals.get("__name__") == "__main__"
 
 
 @dataclass(frozen=True)
@@ -60,13 +61,14 @@ class Exercise:
             with _time_limit(TIME_LIMIT):
                 praise = self.check(*args, **kwargs)
         except (Exception, SystemExit, _OutOfTime) as error:
-            self._show("attempt", False, _explain(error))
+            self._show("attempt", False, _explain(error, inspect.unwrap(self.check)))
         else:
             self._show("attempt", True, praise or "")
 
     def solution(self, *args: Any, **kwargs: Any) -> None:
         """Check the course's own answer. A failure is a fault in the lesson, so it raises."""
-        self._show("solution", True, self.check(*args, **kwargs) or "")
+        self.check(*args, **kwargs)
+        self._show("solution", True, "")  # the check's praise would give the answer away
 
     def _show(self, role: str, passed: bool, detail: str) -> None:
         name = self.check.__name__
@@ -76,5 +78,5 @@ class Exercise:
 
 
 def exercise(check: Callable[..., str | None]) -> Exercise:
-    """Make an exercise, named after `check`. What `check` returns is shown when it passes."""
+    """Make an exercise, named after `check`. What `check` returns is shown when an attempt passes."""
     return Exercise(check)
