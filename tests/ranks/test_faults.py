@@ -128,14 +128,14 @@ def test_an_interrupt_shows_every_stack(either_notebook):
         (["dist.all_reduce(x.int() if rank else x)"], r"float32\[4\].*int32\[4\].*different dtypes"),
         (["for n in (2, 4)[:: 1 - 2 * rank]: dist.all_reduce(x[:n])"], r"\[2\].*\[4\].*different sizes"),
         (["if rank == 0: dist.barrier()", "dist.barrier()"], r"barrier.*barrier.*from different lines"),
-        (["if rank == 0: dist.all_reduce(x, async_op=True)"], r"all_reduce.* - .*not called by rank 1"),
+        (["if rank == 0: dist.all_reduce(x, async_op=True)"], r"all_reduce.* -\n.*not called by rank 1"),
     ],
     ids=["kind", "size", "dtype", "order", "call site", "left unmatched"],
 )
 def test_the_first_divergence_is_marked(either_notebook, body, marked):
     message, _ = provoke(either_notebook, "dist.all_reduce(x)", *body, timeout=2)
-    (row,) = [line for line in message.splitlines() if "first divergence" in line]
-    assert re.match(rf" +2 .*{marked}", row)
+    (row,) = re.findall(r"^  2 .*\n(?:        .*\n)* +\^+ first divergence.*", message, re.MULTILINE)
+    assert re.search(marked, row, re.DOTALL)
     assert "in fault (Cell In[" in message
 
 

@@ -105,7 +105,7 @@ def _table(group: ProcessGroup, rows: list[Row], marks: dict[int, str]) -> str:
     alike: dict[tuple[Cell, ...], list[int]] = {}
     for rank in rows[max(marks)]:
         alike.setdefault(tuple(_describe(rows[index], rank) for index in shown), []).append(rank)
-    notes = {index: f"<-- {'first divergence: ' * (index == first)}{what}" for index, what in marks.items()}
+    notes = {index: f"^^^ {'first divergence: ' * (index == first)}{what}" for index, what in marks.items()}
     columns: list[list[Cell]] = [
         [("#",), *((str(index + 1),) for index in shown)],
         *([(name_ranks(ranks),), *cells] for cells, ranks in alike.items()),
@@ -114,8 +114,10 @@ def _table(group: ProcessGroup, rows: list[Row], marks: dict[int, str]) -> str:
     name = "the default group" if group.name == "0" else f"group {group.name}"
     lines = [f"Collectives of this call, in {name}:"]
     for index, cells in zip([-1, *shown], zip(*columns, strict=True), strict=True):
-        for *parts, note in zip_longest(*cells, [notes.get(index, "")], fillvalue=""):
-            lines.append("  " + "   ".join([*map(str.ljust, parts, widths), note]).rstrip())
+        for parts in zip_longest(*cells, fillvalue=""):
+            lines.append("  " + "   ".join(map(str.ljust, parts, widths)).rstrip())
+        if index in notes:
+            lines.append(" " * (widths[0] + 5) + notes[index])
     return "\n".join(lines)
 
 
