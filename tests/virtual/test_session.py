@@ -165,6 +165,17 @@ def test_inference_mode_is_deferred_too():
         assert (y.is_cuda, torch.tensor([y[0], y[1]]).tolist()) == (True, [2, 2])
 
 
+def test_deterministic_mode_fills_empty_tensors_on_their_stream():
+    torch.use_deterministic_algorithms(True)
+    try:
+        with virtual_gpus():
+            trace = record(torch.empty, 2, device="cuda")
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert trace.result.isnan().all()
+    assert [step.lane.name for step in trace.steps if isinstance(step, Op)] == ["default stream"]
+
+
 def test_a_data_loader_pins_its_batches():
     with virtual_gpus():
         loader = DataLoader(TensorDataset(torch.arange(4.0)), 2, pin_memory=True, num_workers=1)

@@ -14,6 +14,8 @@ from streamschool.internals.modes import (
     plain_torch,
 )
 from streamschool.internals.operators import OpOverload
+from streamschool.internals.tracing import is_faking
+from streamschool.trace.operators import empty_is_filled
 from streamschool.virtual import costs
 from streamschool.virtual.buffers import (
     FIRST_INDEX,
@@ -67,6 +69,8 @@ class OperatorMode(DispatchMode):
                 with plain_torch():
                     return machine.on_collective(func, args)
             if not places <= _KNOWN:
+                if is_faking():
+                    raise NotModelledError("DTensor and fully_shard, or other users of fake CUDA tensors")
                 raise NotModelledError(f"real GPU tensors (one reached {func}): make them inside the block")
             with machine.lock, plain_torch():
                 if handler or len(places) > 1:
@@ -172,10 +176,13 @@ def _factory(machine: Machine, kernel: Kernel, args: Arguments, kwargs: Keywords
     if like.layout != torch.strided:
         raise NotModelledError("sparse tensors")
     tensor = machine.memory.empty(device, layout_of(like))
-    if "empty" in name:
+    if "empty" not in name:
+        value = args[-1] if "full" in name else int("ones" in name)
+    elif empty_is_filled():
+        value = torch.empty((), dtype=like.dtype).item()
+    else:
         machine.spend(costs.CALL)
         return tensor
-    value = args[-1] if "full" in name else int("ones" in name)
     torch.scalar_tensor(value, dtype=like.dtype)  # which raises now if the value is out of range
     run, duration = partial(raw(tensor).fill_, value), costs.kernel(tensor.nbytes)
     machine.launch(machine.current_stream(device), name, "compute", duration, run, [(tensor, True)])
