@@ -81,19 +81,23 @@ def _on_cpu(training: Training) -> Iterator[Span]:
         training.step()
         dist.barrier()
         training.step(tick)
-    ticks = [event for event in profile.function_events if event.name == "tick"]
-    bounds = [event.time_range.start / 1e6 for event in ticks]
+    # Raw events, since building the profiler's tree of them takes far longer than the step.
+    assert profile.kineto_results
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    ticks = [event for event in events if event.name() == "tick"]
+    origin, main_thread = ticks[0].start_ns(), ticks[0].start_thread_id()
+    bounds = [(event.start_ns() - origin) / 1e9 for event in ticks]
     calls: list[float] = []  # Gloo's threads take them up in this order
     free_from: list[float] = []  # for each of those threads
-    for event in profile.function_events:
-        start, end = event.time_range.start / 1e6, event.time_range.end / 1e6
-        if not bounds[0] < start < bounds[-1] or event.name == "tick":
+    for event in events:
+        name, start, end = event.name(), (event.start_ns() - origin) / 1e9, (event.end_ns() - origin) / 1e9
+        if not bounds[0] < start < bounds[-1]:
             continue
-        if event.name == "c10d::allreduce_":
+        if name == "c10d::allreduce_":
             calls.append(start)
-        elif event.name == "gloo:all_reduce":
+        elif name == "gloo:all_reduce":
             index = next((at for at, moment in enumerate(free_from) if moment <= start), len(free_from))
             free_from[index : index + 1] = [end]
             yield Span(Lane(f"Gloo thread {index + 1}", "cpu"), "all_reduce", calls.pop(0), start, end)
-        elif event.thread == ticks[0].thread and event.name.startswith("aten::"):
+        elif event.start_thread_id() == main_thread and name.startswith("aten::"):
             yield Span(HOST, PHASES[bisect_right(bounds, start) - 1], start, start, end)

@@ -53,8 +53,9 @@ class Training:
     """A rank's model, batch and optimizer, warmed up."""
 
     def __init__(self, workload: Workload, hook: Hook, bucket_cap_mb: float | None = None) -> None:
-        gc.collect()  # an earlier DDP refers to itself, and would count towards this one's peak memory
         device, size = rank_device(), _MODELS[workload.name][2]
+        if device.type == "cuda" or workload.name != "small":  # where memory is measured, or is dear
+            gc.collect()  # an earlier DDP refers to itself, so it outlives its last use
         module = copy.deepcopy(_untrained(workload.name)).to(device)
         self._model = DistributedDataParallel(module, bucket_cap_mb=bucket_cap_mb)
         if hook is not None:
