@@ -68,6 +68,37 @@ def test_a_free_with_no_allocation_after_it_is_judged_by_the_next_call(begins_wi
     assert not report.unseen
 
 
+def test_a_missing_wait_is_not_reported_again_for_the_reused_block():
+    """pytorch/torchtitan#2581"""
+
+    def program():
+        side, x, saved = Stream(), ones(), []
+        for _ in range(3):
+            x = x + 1
+            with stream(side):
+                side.wait_stream(current_stream())
+                saved.append((x, x.sum()))
+        return saved
+
+    (finding,) = check(program).findings
+    assert finding.kind == "race" and "makes `side` wait for itself" in finding.problem
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_a_buffer_that_numpy_may_refill_too_early_is_named(fixed):
+    def program():
+        staging, uploaded = torch.zeros(4, pin_memory=True), torch.cuda.Event()
+        array = staging.numpy()
+        for step in range(3):
+            if fixed:
+                uploaded.synchronize()
+            array[:] = step
+            staging.to("cuda", non_blocking=True)
+            uploaded.record()
+
+    assert sum("A likely race" in note for note in check(program).unseen) == (not fixed)
+
+
 def blocking_collectives(record):
     """pytorch/pytorch#19219, and pytorch/torchtitan#735"""
     main, comm = current_stream(), Stream()

@@ -38,7 +38,7 @@ def test_a_finding_gives_both_lines_their_streams_the_gap_and_the_repair():
         "  job.py:4: kernel reads on the default stream (cuda:0)",
         "      statement_4()",
         "  Why: Nothing makes the default stream wait for `side` between line 2 and line 4.",
-        "  Repair: Before line 4, call `torch.cuda.current_stream().wait_stream(side)`.",
+        "  Repair: Before line 4, call `torch.cuda.default_stream().wait_stream(side)`.",
     ]
 
 
@@ -48,6 +48,7 @@ def test_a_finding_gives_both_lines_their_streams_the_gap_and_the_repair():
         (lambda p, early: p.wait(MAIN, early, line=3), "recorded too early, at line 1"),
         (lambda p, early: p.wait(SIDE, MAIN, line=3), "line 3 goes the other way"),
         (lambda p, early: p.wait(MAIN, COMM, line=3), "line 3 is for `comm`"),
+        (lambda p, early: p.wait(MAIN, MAIN, line=3), "line 3 makes the default stream wait for itself"),
         (lambda p, early: p.wait(COMM, SIDE, line=3), "line 3 holds only `comm`"),
         (lambda p, early: p.wait(HOST, HOST, via="future.wait", line=3), "future at line 3 carries no event"),
         (lambda p, early: p.wait(HOST, SIDE, via="allocator", line=3), "between line 2 and line 4."),
@@ -57,7 +58,21 @@ def test_a_wait_that_misses_is_named(between, words):
     assert words in only_finding(racy(between)).problem
 
 
+def test_a_wait_before_the_work_is_named():
+    """huggingface/trl#7195"""
+    program = Program()
+    program.wait(SIDE, MAIN)
+    program.op(MAIN, writes=[X])
+    program.op(SIDE, reads=[X])
+    assert "line 2 covers only what was enqueued before it" in only_finding(program).problem
+
+
+def test_operators_have_plain_names():
+    assert "job.py:2: copy writes" in str(only_finding(racy(name="_to_copy")))
+
+
 def test_the_repair_suits_the_two_sides():
+    assert "`comm.wait_stream(side)`" in only_finding(racy(reader=COMM)).repair
     assert "`side.synchronize()`" in only_finding(racy(reader=HOST)).repair
     assert "wait_stream(side)" in only_finding(racy(kind="collective")).repair
     assert "`wait()`" in only_finding(racy(writer=stream("NCCL stream"), kind="collective")).repair

@@ -11,6 +11,7 @@ from streamschool.checker.held import find_held
 from streamschool.checker.lifetime import Lifetimes, Straggler
 from streamschool.checker.order import Order
 from streamschool.checker.races import find_races
+from streamschool.checker.refills import suspect_refills
 from streamschool.checker.report import Report
 from streamschool.checker.words import place, who
 from streamschool.trace import Trace, recording
@@ -52,11 +53,11 @@ def analyse(trace: Trace) -> Report:
     order = Order(trace)
     lifetimes = Lifetimes(trace, order)
     races = [race for accesses in lifetimes.accesses_by_allocation() for race in find_races(accesses, order)]
-    findings = race_findings(races, trace, order) + reuse_findings(lifetimes.reuses)
+    findings = race_findings(races, trace, order) + reuse_findings(lifetimes.reuses, races, order)
     findings.sort(key=lambda finding: order.position[finding.second])
     reported = {finding.first.source for finding in findings}
     unsettled = (_unsettled(late) for late in lifetimes.unsettled if late.op.source not in reported)
-    unseen = list(dict.fromkeys([*trace.unseen, *unsettled]))
+    unseen = list(dict.fromkeys([*trace.unseen, *suspect_refills(trace, order), *unsettled]))
     if not any(isinstance(s, Op) and (not s.lane.is_host or s.kind == "collective") for s in trace.steps):
         unseen.append("No stream or collective did any work, so there was nothing to order.")
     return Report(trace, order, findings, find_held(trace, order), unseen)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from streamschool.checker.lifetime import Reuse
 from streamschool.checker.order import Order
-from streamschool.checker.words import code, line, who
+from streamschool.checker.words import NUMPY_VIEWS, code, line, who
 from streamschool.trace.model import Op, Step, Trace, Wait
 
 _INDEXED = ("index", "scatter", "gather", "embedding", "masked_", "take", "put")
@@ -51,7 +51,14 @@ def explain_race(first: Op, second: Op, trace: Trace, order: Order) -> Explanati
         if not _has_handle(first) and (wait.lane, wait.mark.lane) == (first.lane, second.lane):
             return Explanation(f"{problem} The wait at {at(wait)} goes the other way.", repair)
     if own:
-        return Explanation(f"{problem} The wait at {at(own[0])} is for {who(own[0].mark.lane)}.", repair)
+        awaited = own[0].mark.lane
+        how = f"makes {late} wait for itself" if awaited == second.lane else f"is for {who(awaited)}"
+        return Explanation(f"{problem} The wait at {at(own[0])} {how}.", repair)
+    for step in reversed(trace.steps[: order.position[first]]):
+        if isinstance(step, Wait) and step.lane == second.lane and not step.lane.is_host:
+            if step.mark.lane == first.lane and step.via in ("wait_stream", "wait_event"):
+                problem += f" The wait at {at(step)} covers only what was enqueued before it."
+            break
     return Explanation(problem, repair)
 
 
@@ -63,7 +70,7 @@ def caveats(*ops: Op) -> str:
         for name in names
         if name.startswith(_INDEXED)
     ]
-    if "numpy" in names:
+    if any(name in NUMPY_VIEWS for name in names):
         notes.append(" Making a NumPy array counts as a read, because NumPy's own reads can't be seen.")
     return "".join(notes)
 
@@ -90,7 +97,9 @@ def _wait_before(first: Op, second: Op, here: str) -> str:
             f"Before {here}, call `{producer}.synchronize()`, or synchronise on an event recorded after the "
             "copy, or make the copy blocking."
         )
-    return f"Before {here}, call `torch.cuda.current_stream().wait_stream({producer})`."
+    # By name, because just outside its `with` block the current stream is another one.
+    waiter = code(second.lane, "torch.cuda.current_stream()")
+    return f"Before {here}, call `{waiter}.wait_stream({producer})`."
 
 
 def explain_reuse(reuse: Reuse) -> Explanation:

@@ -10,7 +10,7 @@ from streamschool.checker.lifetime import Reuse
 from streamschool.checker.order import Order
 from streamschool.checker.races import Race
 from streamschool.checker.words import line, place, who
-from streamschool.trace.model import Free, Op, Source, Trace
+from streamschool.trace.model import PLAINER, Free, Op, Source, Trace
 
 
 @dataclass
@@ -45,7 +45,8 @@ class Finding:
     def __str__(self) -> str:
         lines = [self.title]
         for op, verb in self.accesses:
-            lines.append(f"  {place(op.source)}: {op.name} {verb} on {who(op.lane)} ({op.lane.device})")
+            name = PLAINER.get(op.name, op.name)
+            lines.append(f"  {place(op.source)}: {name} {verb} on {who(op.lane)} ({op.lane.device})")
             if op.source:
                 lines.append(f"      {op.source.text}")
         return "\n".join([*lines, f"  Why: {self.problem}", f"  Repair: {self.repair}"])
@@ -94,11 +95,15 @@ def _race_finding(group: list[Race], trace: Trace, order: Order) -> Finding:
     return Finding("race", first.op, second.op, _verbs(first.writes, second.writes), problem, repair, count)
 
 
-def reuse_findings(reuses: list[Reuse]) -> list[Finding]:
-    """One finding for each line that uses a tensor too long."""
+def reuse_findings(reuses: list[Reuse], races: list[Race], order: Order) -> list[Finding]:
+    """One finding for each line that uses a tensor too long, unless the repair of a race would settle it."""
+    rivals: dict[Op, list[Op]] = {}
+    for race in races:
+        rivals.setdefault(race.second.op, []).append(race.first.op)
     groups: dict[Hashable, list[Reuse]] = {}
     for reuse in reuses:
-        groups.setdefault(_site(reuse.straggler.op), []).append(reuse)
+        if not any(order.before(reuse.straggler.op, rival) for rival in rivals.get(reuse.op, ())):
+            groups.setdefault(_site(reuse.straggler.op), []).append(reuse)
     return [_reuse_finding(group) for group in groups.values()]
 
 

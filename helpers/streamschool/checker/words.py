@@ -4,6 +4,8 @@ import re
 
 from streamschool.trace.model import Lane, Source
 
+NUMPY_VIEWS = ("numpy", "array")  # the operators that give a tensor's memory to NumPy
+
 
 def place(source: Source | None) -> str:
     return f"{source.file}:{source.line}" if source else "a place outside your code"

@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 
 from streamschool.draw.sheet import NORMAL
-from streamschool.trace.model import Alloc, Free, Lane, Mark, Op, RecordStream, Step, Trace, Wait
+from streamschool.trace.model import PLAINER, Alloc, Free, Lane, Mark, Op, RecordStream, Step, Trace, Wait
 
 INSTANT = 1e-10  # seconds; the least that an operator takes, so that it has two ends
 OP_WIDTH, WAIT_WIDTH, ENQUEUE_GAP = 10, 5, 3.5  # the least pixels for each, while there is room
 SPARE = 0.22  # the share of the axis by which widening short steps may move a moment
 NEIGHBOURS = 1  # steps each side of a marked one that keep their full width in a crowded order layout
 Need = tuple[float, float, float]  # from and to, in seconds, and the least pixels between them
-PLAINER = {"_local_scalar_dense": "item", "_to_copy": "copy", "blocking copy": "copy"}
 POINT_NAMES = {Alloc: "allocate", Free: "free", RecordStream: "record_stream"}
 
 

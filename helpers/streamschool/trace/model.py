@@ -15,6 +15,9 @@ from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any, Literal, NamedTuple
 
+# What pictures and reports call the operators and waits whose own names would puzzle a reader.
+PLAINER = {"_local_scalar_dense": "item", "_to_copy": "copy", "blocking copy": "copy"}
+
 
 class Lane(NamedTuple):
     """A host thread or a stream. Names are unique within a trace."""

@@ -1,0 +1,37 @@
+"""Pinned buffers that NumPy may refill too early. Its writes can't be seen, so these are only suspects."""
+
+from collections.abc import Iterator
+
+from streamschool.checker.order import Order
+from streamschool.checker.words import NUMPY_VIEWS, line, place
+from streamschool.trace.model import Alloc, Lane, Op, Trace, Wait
+
+
+def suspect_refills(trace: Trace, order: Order) -> Iterator[str]:
+    """A note for each upload of a NumPy array's memory whose last upload the host has not waited for."""
+    arrays: dict[int, Op] = {}  # by address, as are the uploads
+    uploads: dict[int, Op] = {}
+    last_wait: dict[Lane, Wait] = {}
+    for step in trace.steps:
+        if isinstance(step, Wait):
+            last_wait[step.lane] = step
+        elif isinstance(step, Alloc) and step.lane.is_host:
+            arrays.pop(step.address, None)
+            uploads.pop(step.address, None)
+        elif isinstance(step, Op) and step.name in NUMPY_VIEWS:
+            arrays.update({access.address: step for access in step.accesses})
+        elif isinstance(step, Op) and step.kind == "copy" and not step.lane.is_host:
+            for address in (a.address for a in step.accesses if a.device == "cpu" and not a.writes):
+                last, wait = uploads.get(address), last_wait.get(step.host)
+                if last and address in arrays and not (wait and order.before(last, wait)):
+                    yield _note(arrays[address], last, step)
+                uploads[address] = step
+
+
+def _note(array: Op, last: Op, upload: Op) -> str:
+    return (
+        f"A likely race. {place(upload.source)} uploads a pinned buffer again, and the host has not waited "
+        f"for its last upload, at {line(last.source, upload.source)}. If the NumPy array from "
+        f"{line(array.source, upload.source)} refills it in between, first synchronise on an event recorded "
+        "after that upload."
+    )
