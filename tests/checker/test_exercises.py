@@ -1,7 +1,8 @@
-"""Plausible wrong answers to lessons 02 and 09, each an edit of the solution, get the right explanation."""
+"""Edits of the solutions in lessons 02 and 09: wrong ones get the right explanation, and right ones pass."""
 
-import linecache
+from itertools import count
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import nbformat
 import pytest
@@ -9,6 +10,7 @@ import pytest
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 RACES, BLOCKS, TURNS = "The result is|only by luck", "the host blocks", "takes turns"
 SYNC = "torch.cuda.synchronize()"
+CELLS, NUMBERS = TemporaryDirectory(), count()
 
 # The solution, a part of it, its replacement, and what the check should say.
 WRONG = [
@@ -31,6 +33,8 @@ WRONG = [
     ("solved_predict", ".synchronize()", ".wait_stream(Stream())", RACES),
     ("solved_forward", "main.wait_stream(copy)", "copy.wait_stream(main)", RACES),
     ("solved_forward", "main.wait_stream(copy)", SYNC, BLOCKS),
+    ("solved_forward", "main.wait_stream(copy)", "while not copy.query(): pass", BLOCKS),
+    ("solved_forward", "busy(TRANSFER)", "pass", "Leave `busy"),
     ("solved_forward", "main.wait_stream(copy)", "busy(500)", RACES),
     ("solved_forward", "busy(COMPUTE)", "main.wait_stream(copy); busy(COMPUTE)", TURNS),
     ("solved_block", "async_op=True)", "async_op=True); work.wait()", TURNS),
@@ -44,11 +48,17 @@ WRONG = [
     ("solved_reduce_in_buckets", "busy(COMPUTE)", "main.wait_stream(comm); busy(COMPUTE)", TURNS),
     ("solved_reduce_in_buckets", "main.wait_stream(comm)  # for", "busy(500)  #", RACES),
 ]
+RIGHT = [
+    ("SolvedRelease", "torch.cuda.current_stream().wait_event(self.kept[1])", "self.kept[1].wait()"),
+    ("solved_predict", "current_stream().synchronize()", SYNC),
+    ("solved_block", "work.wait()", "work.get_future().wait()"),
+    ("solved_reduce_together", "main.wait_event(done)", "main.wait_stream(comm)"),
+]
 
 
 def run(source, names):
-    file = f"cell-{len(linecache.cache)}"
-    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    file = Path(CELLS.name, f"cell_{next(NUMBERS)}.py")  # a real file, so that ranks can read its lines too
+    file.write_text(source)
     exec(compile(source, file, "exec"), names)
 
 
@@ -61,15 +71,25 @@ def solutions():
         for cell in nbformat.read(path, 4).cells:
             if "solution" in cell.metadata.get("tags", ()):
                 found.append((cell.source, names))
-            elif cell.cell_type == "code" and "subprocess.run" not in cell.source:
+            elif cell.cell_type == "code" and "check_script(" not in cell.source:
                 run(cell.source, names)
     yield found
     names["ranks"].close()
 
 
-@pytest.mark.parametrize(("name", "old", "new", "words"), WRONG)
-def test_a_wrong_answer_is_explained(solutions, name, old, new, words):
+def answer(solutions, name, old, new):
     ((source, names),) = [pair for pair in solutions if f" {name}(" in pair[0] or f" {name}:" in pair[0]]
     assert old in source
+    run(source.replace(old, new), names)
+
+
+@pytest.mark.parametrize(("name", "old", "new", "words"), WRONG)
+def test_a_wrong_answer_is_explained(solutions, name, old, new, words):
     with pytest.raises(AssertionError, match=words):
-        run(source.replace(old, new), names)
+        answer(solutions, name, old, new)
+
+
+@pytest.mark.parametrize(("name", "old", "new"), RIGHT)
+def test_another_right_answer_passes(solutions, name, old, new, capsys):
+    answer(solutions, name, old, new)
+    assert "our solution passes" in capsys.readouterr().out

@@ -7,6 +7,7 @@ import torch
 from streamschool.checker import Report, check
 from streamschool.checker.report import Selector
 from streamschool.checker.words import place
+from streamschool.trace.model import Wait
 
 
 def trial(program: Callable[[torch.Tensor], torch.Tensor]) -> Report:
@@ -34,6 +35,8 @@ def assert_repaired(
         )
     if overlap:
         work, transfers = map(report.ops, overlap)
+        for line in (selector for selector in overlap if isinstance(selector, str)):
+            assert report.ops(line), f"Leave `{line}` in: the check needs it to judge the overlap."
         hidden = sum(any(report.order.concurrent(one, op) for op in work) for one in transfers)
         # In a loop, the first or the last transfer has no work to hide behind.
         assert hidden >= max(1, len(transfers) - 1), (
@@ -42,7 +45,9 @@ def assert_repaired(
 
 
 def first_stall(report: Report) -> str | None:
-    """Where the host first blocks before it has enqueued everything."""
+    """Where the host first blocks, or polls until work has finished, before it has enqueued everything."""
     position = report.order.position
     last = max((position[op] for op in report.ops() if not op.lane.is_host), default=0)
-    return next((place(wait.source) for wait in report.host_waits if position[wait] < last), None)
+    polls = (step for step in report.trace.steps if isinstance(step, Wait) and step.via == "query")
+    stalls = [wait for wait in (*report.host_waits, *polls) if position[wait] < last]
+    return place(min(stalls, key=position.__getitem__).source) if stalls else None
