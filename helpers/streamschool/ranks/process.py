@@ -47,8 +47,8 @@ class Server:
 
 def _stop(process: subprocess.Popen[bytes], requests: socket.socket, folder: Path, owner: int) -> None:
     if os.getpid() == owner:
-        with requests, contextlib.suppress(OSError):
-            requests.shutdown(socket.SHUT_RDWR)
+        process.terminate()
+        requests.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(2)
         shutil.rmtree(folder, ignore_errors=True)

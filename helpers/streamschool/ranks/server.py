@@ -12,56 +12,56 @@ import shutil
 import signal
 import socket
 import sys
+import traceback
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 FORK, PRELOAD_COMPILER = b"f", b"c"
 
+Children = dict[socket.socket, BaseProcess]  # by lifeline
 
-def serve(requests: socket.socket, kernel: int) -> None:
-    gc.disable()  # importing torch makes no garbage, and looking for some takes a fifth of the time
+
+def serve(requests: socket.socket, kernel: int, ranks: Children) -> None:
+    gc.disable()  # importing torch makes no garbage worth the time that looking for it takes
     import torch.multiprocessing
 
     from streamschool.internals import flight_recorder, storages  # noqa: F401 (every rank needs them)
     from streamschool.ranks import worker
 
-    def become_rank(lifeline: socket.socket, descriptors: list[int]) -> None:
-        for inherited in (requests, lifeline, *ranks):
+    def become_rank(descriptors: list[int]) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        for inherited in (requests, *ranks):
             inherited.close()
         os.setpgid(0, 0)  # whatever the rank starts ends with it
         gc.enable()
         worker.main(*descriptors)
 
-    ranks: dict[socket.socket, BaseProcess] = {}
-    try:
-        while os.getppid() == kernel:  # a fork of the kernel may hold `requests` open after its death
-            for ready in wait([*ranks, requests], timeout=1):
-                assert isinstance(ready, socket.socket)
-                if ready is not requests:
-                    _end(ranks.pop(ready), ready)
-                    continue
-                request, descriptors, _, _ = socket.recv_fds(requests, 1, 8)
-                if request == FORK:
-                    lifeline = socket.socket(fileno=descriptors.pop())
-                    gc.freeze()  # a rank's collector would otherwise copy every page that it shares with us
-                    context = torch.multiprocessing.get_context("fork")
-                    ranks[lifeline] = context.Process(target=become_rank, args=(lifeline, descriptors))
-                    ranks[lifeline].start()
-                    for descriptor in descriptors:
-                        os.close(descriptor)
-                elif request == PRELOAD_COMPILER:
-                    importlib.import_module("torch._dynamo")
-                else:
-                    return
-    finally:
-        for lifeline, rank in ranks.items():
-            _end(rank, lifeline)
+    while os.getppid() == kernel:  # a fork of the kernel may hold `requests` open after its death
+        for ready in wait([*ranks, requests], timeout=1):
+            assert isinstance(ready, socket.socket)
+            if ready is not requests:
+                _end(ranks.pop(ready), ready)
+                continue
+            request, descriptors, _, _ = socket.recv_fds(requests, 1, 8)
+            if request == FORK:
+                lifeline = socket.socket(fileno=descriptors.pop())
+                gc.freeze()  # a rank's collector would otherwise copy every page that it shares with us
+                context = torch.multiprocessing.get_context("fork")
+                ranks[lifeline] = context.Process(target=become_rank, args=(descriptors,))
+                ranks[lifeline].start()
+                for descriptor in descriptors:
+                    os.close(descriptor)
+            elif request == PRELOAD_COMPILER:
+                importlib.import_module("torch._dynamo")
+            else:
+                return
 
 
 def _end(rank: BaseProcess, lifeline: socket.socket) -> None:
     """Kill a rank and its children, and report its exit code. SIGKILL cannot be ignored or deferred."""
-    assert rank.pid
+    if not rank.pid:
+        return
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(rank.pid, signal.SIGKILL)
     rank.kill()
@@ -79,9 +79,19 @@ def _forget(pid: int) -> None:
 
 def main() -> None:
     descriptor, kernel, folder = sys.argv[1:]
-    try:
-        serve(socket.socket(fileno=int(descriptor)), int(kernel))
-    finally:
+    ranks: Children = {}
+
+    def leave(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        for lifeline, rank in ranks.items():
+            _end(rank, lifeline)
         shutil.rmtree(folder, ignore_errors=True)
-    _forget(os.getpid())
-    os._exit(0)
+        _forget(os.getpid())
+        os._exit(0)
+
+    signal.signal(signal.SIGTERM, leave)  # also in the middle of an import
+    try:
+        serve(socket.socket(fileno=int(descriptor)), int(kernel), ranks)
+    except Exception:
+        traceback.print_exc()
+    leave()
