@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch.cuda import Stream, current_stream, memory_allocated, stream
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from streamschool import RankError, Ranks, check, virtual_gpus
@@ -403,6 +404,10 @@ def test_a_cpu_model_whose_hook_is_older_than_the_check(ranks_of):
         (lambda: functional.all_reduce(gpu(1), "sum", dist.group.WORLD), "collectives called as operators"),
         (lambda: dist.group.WORLD.allreduce(gpu(1)), "this form of ProcessGroup.allreduce"),
         (lambda: dist.irecv(gpu(1)), "collectives called as operators"),
+        (
+            lambda: fully_shard(torch.nn.Linear(1, 2).cuda())(gpu(1)).sum().backward(),
+            "DTensor, and so fully_shard",
+        ),
     ],
 )
 def test_what_is_not_modelled_is_refused_by_name(ranks_of, call, name):

@@ -14,7 +14,6 @@ from streamschool.internals.modes import (
     plain_torch,
 )
 from streamschool.internals.operators import OpOverload
-from streamschool.internals.tracing import is_faking
 from streamschool.trace.operators import empty_is_filled
 from streamschool.virtual import costs
 from streamschool.virtual.buffers import (
@@ -51,6 +50,8 @@ class OperatorMode(DispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         if types and any(map(has_own_dispatch, types)):
+            if is_active() and _has_cuda_dtensor(args):
+                raise NotModelledError("DTensor, and so fully_shard: run this on a real GPU")
             return NotImplemented  # a subclass, which comes back with its inner tensors
         with no_function_modes():
             kernel = kernel_of(func)
@@ -69,8 +70,6 @@ class OperatorMode(DispatchMode):
                 with plain_torch():
                     return machine.on_collective(func, args)
             if not places <= _KNOWN:
-                if is_faking():
-                    raise NotModelledError("DTensor and fully_shard, or other users of fake CUDA tensors")
                 raise NotModelledError(f"real GPU tensors (one reached {func}): make them inside the block")
             with machine.lock, plain_torch():
                 if handler or len(places) > 1:
@@ -81,6 +80,16 @@ class OperatorMode(DispatchMode):
         """Autograd would have split this operator into its parts, but inference mode skips autograd."""
         with self:
             return call_composite(func, args, kwargs)
+
+
+def _has_cuda_dtensor(args: Arguments) -> bool:
+    """DTensor plans its operators on fake CUDA tensors, which virtual GPUs can't stand in for."""
+    return any(
+        _has_cuda_dtensor(value)
+        if type(value) is list
+        else hasattr(value, "device_mesh") and value.device_mesh.device_type == "cuda"
+        for value in args
+    )
 
 
 def _places(args: Arguments, kwargs: Keywords) -> set[int]:
