@@ -1,12 +1,14 @@
 """Thin out a trace for a picture that is about who waits for whom."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
-from streamschool.trace.model import Mark, Op, Trace, Wait
+from streamschool.trace.model import Mark, Op, Step, Trace, Wait
 
 
-def ordering_only(trace: Trace, *, without: str | None = None) -> Trace:
-    """The operators and waits, with nothing about memory, and without the waits made via `without`."""
+def ordering_only(trace: Trace, *, without: Iterable[str] = ()) -> Trace:
+    """The operators and waits, with nothing about memory, less those whose name or `via` is in `without`."""
     steps = [step for step in trace.steps if isinstance(step, Op | Mark | Wait)]
-    hidden = {"allocator", without}
-    return replace(trace, steps=[s for s in steps if isinstance(s, Op) or s.via not in hidden], memory=[])
+    hidden = {"allocator", *without}
+    kept: list[Step] = [s for s in steps if (s.name if isinstance(s, Op) else s.via) not in hidden]
+    return replace(trace, steps=kept, memory=[])
