@@ -176,6 +176,16 @@ def test_a_verdict_quotes_the_readers_line_and_a_solution_gives_nothing_away(tmp
     ]
 
 
+def test_printed_text_stays_under_its_label(tmp_path):
+    code = r"""
+        display("A"); print("0%", end="", flush=True); print("\r1", flush=True); print(2)
+        display("B"); print(3)
+    """
+    draft(tmp_path / "a.ipynb", code)
+    assert main(["run", "a.ipynb"]) == 0
+    assert text_of(tmp_path / "build/lessons/a.ipynb") == "'A'\n1\n2\n\n'B'\n3\n"
+
+
 def test_a_starter_that_passes_fails_the_lesson_and_nothing_is_stored(tmp_path, capsys):
     lesson = draft(
         tmp_path / "a.ipynb",

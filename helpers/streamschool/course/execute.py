@@ -20,7 +20,7 @@ from papermill.translators import translate_parameters
 from tqdm import tqdm
 
 from streamschool.course.kernel import Kernel, start_kernel
-from streamschool.course.notebook import code_cells, drop_widgets, tagged
+from streamschool.course.notebook import code_cells, drop_widgets, join_printed, tagged
 
 GRACE = 3.0  # seconds for an interrupted cell to say where it was, before its kernel is killed
 CELL_SHARE = 1 / 3  # of the time limit, for one cell of a notebook that carries on after errors
@@ -131,7 +131,6 @@ def execute(
             interrupt_on_timeout=True,
             record_timing=False,
             store_widget_state=False,
-            coalesce_streams=True,
             on_cell_execute=watchdog.before_cell,
             on_cell_executed=lambda **_: progress.update(),
         )
@@ -150,6 +149,7 @@ def execute(
                 client.kc.stop_channels()
     log.notebook_complete()
     drop_widgets(notebook)
+    join_printed(notebook)
     failure, details = _describe(notebook, watchdog.reason or reason, details)
     return Execution(time.monotonic() - start, kernel.scratch, failure, details, signals[0] if signals else 0)
 

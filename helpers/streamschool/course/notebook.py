@@ -3,7 +3,9 @@
 import ast
 import json
 import os
+import re
 import warnings
+from itertools import groupby
 from pathlib import Path
 
 import nbformat
@@ -69,6 +71,20 @@ def drop_widgets(notebook: NotebookNode) -> None:
             data = output.get("data", {})
             if data.pop(WIDGET_VIEW, None) and data.keys() <= {"text/plain"}:  # such as a progress bar
                 cell.outputs.remove(output)
+
+
+def join_printed(notebook: NotebookNode) -> None:
+    """Join neighbouring pieces of printed text. nbclient's own option moves text out from under its label."""
+    for cell in code_cells(notebook):
+        joined = []
+        for stream, outputs in groupby(cell.outputs, lambda output: output.get("name")):
+            if stream is None:
+                joined += outputs
+            else:
+                text = "".join(output.text for output in outputs)
+                text = re.sub(r"^.*\r(?=[^\n])", "", text, flags=re.MULTILINE)  # as a terminal would
+                joined.append(nbformat.v4.new_output("stream", name=stream, text=text))
+        cell.outputs = joined
 
 
 def exercise_names(notebook: NotebookNode) -> list[str]:
