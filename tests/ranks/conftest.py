@@ -35,7 +35,10 @@ class Kernel:
     """A real Jupyter kernel."""
 
     def __init__(self):
-        self.manager, self.client = start_new_kernel(startup_timeout=120)
+        self.manager, self.client = start_new_kernel(
+            startup_timeout=120,
+            extra_arguments=["--HistoryManager.enabled=False"],  # its database opens files at odd moments
+        )
         self.run(SET_UP)
 
     def start(self, code):

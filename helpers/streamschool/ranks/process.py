@@ -37,7 +37,7 @@ class Server:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Jupyter interrupts and kills the kernel's whole process group
             )
-        weakref.finalize(self, _stop, self.process, self.requests, self.folder, os.getpid())
+        self.stop = weakref.finalize(self, _stop, self.process, self.requests, self.folder, os.getpid())
 
     def preload_compiler(self) -> None:
         """Spare later ranks the second that optimizers and DDP take to import torch's compiler."""
@@ -61,7 +61,8 @@ def _server(variables: frozenset[tuple[str, str]], owner: int) -> Server:
 
 def server_for(environment: Mapping[str, str]) -> Server:
     key = frozenset(item for item in environment.items() if item[0].startswith(_READ_ON_IMPORT))
-    if _server(key, os.getpid()).process.poll() is not None:
+    if (server := _server(key, os.getpid())).process.poll() is not None:
+        server.stop()
         _server.cache_clear()
     return _server(key, os.getpid())
 
