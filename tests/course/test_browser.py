@@ -15,11 +15,12 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_outp
 
 from streamschool.course import catalogue, copies
 from streamschool.course.notebook import WIDGET_VIEW
-from streamschool.course.workshop import Pages
 
 playwright = pytest.importorskip("playwright.sync_api")
 
 from course.jupyter_lab import PATIENCE, Tab, move  # noqa: E402
+
+from streamschool.course.workshop import Pages  # noqa: E402
 
 ROOT = Path(__file__).parents[2]
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")

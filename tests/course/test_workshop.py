@@ -3,12 +3,12 @@ import re
 import shutil
 
 import pytest
-from bs4 import BeautifulSoup
 
 from streamschool.cli import main
 from streamschool.course import catalogue, guide
 from streamschool.course.notebook import code_cells, exercise_names, read, tagged
 
+BeautifulSoup = pytest.importorskip("bs4").BeautifulSoup  # comes with nbconvert, which ci/gpu does not need
 each_lesson = pytest.mark.parametrize("entry", catalogue.lessons(), ids=lambda entry: entry.name)
 
 

@@ -76,7 +76,7 @@ def drop_widgets(notebook: NotebookNode) -> None:
 def join_printed(notebook: NotebookNode) -> None:
     """Join neighbouring pieces of printed text. nbclient's own option moves text out from under its label."""
     for cell in code_cells(notebook):
-        joined = []
+        joined: list[NotebookNode] = []
         for stream, outputs in groupby(cell.outputs, lambda output: output.get("name")):
             if stream is None:
                 joined += outputs
