@@ -1,4 +1,4 @@
-"""Time `Ranks` beside other ways of running ranks from a notebook, as whole cells in real kernels.
+"""Time `Ranks` beside other ways of running ranks from a notebook, in real kernels.
 
     pip install accelerate ipyparallel
     python benchmarks/ranks.py [--ranks 2 4] [--kernels 3]
@@ -18,6 +18,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
+from jupyter_client import BlockingKernelClient
 from jupyter_client.manager import run_kernel
 
 # mp.spawn cannot run a cell's function, so it gets these from a file. The others define them in a cell.
@@ -48,7 +49,7 @@ def load_results(world_size, folder):
 """
 
 PRELUDE = """
-import itertools
+import itertools, time
 ports = itertools.count({port})
 n, folder = {world_size}, {folder!r}
 """
@@ -96,35 +97,66 @@ LAUNCHERS = {
         stop="view.client.close(); cluster.stop_cluster_sync()",
     ),
 }
-FIRST, WARM, FRESH, LARGE = MEASURES = ("first collective", "warm call", "fresh ranks", "100 MB each back")
-TARGETS = {FIRST: "mp.spawn", WARM: "ipyparallel", FRESH: "fork", LARGE: None}  # None: the best peer
+FIRST, FIRST_LAST = "first collective", "the same, imported last"
+WARM, WARM_CELL = "warm call", "its whole cell"
+FRESH, FRESH_ENDED = "fresh ranks", "and their end"
+LARGE = "100 MB each back"
+PEERS = {FIRST: "mp.spawn", FIRST_LAST: "mp.spawn", WARM: "ipyparallel", WARM_CELL: "ipyparallel"}
+PEERS |= {FRESH: "fork", FRESH_ENDED: "fork", LARGE: ""}  # "": the best one
+MEASURES = list(PEERS)
 
 
-def time_in_new_kernel(launcher: Launcher, world_size: int, folder: str, port: int) -> dict[str, list[float]]:
-    with run_kernel(cwd=folder) as kernel:
+def timed(kernel: BlockingKernelClient, code: str) -> tuple[float, float]:
+    """The seconds that `code` takes in the kernel, and the same with Jupyter's round trip."""
+    start = time.perf_counter()
+    reply = kernel.execute_interactive(
+        f"began = time.perf_counter()\n{code}\ntook = time.perf_counter() - began",
+        user_expressions={"took": "took"},
+        timeout=300,
+        output_hook=lambda message: None,
+    )["content"]
+    whole = time.perf_counter() - start
+    if reply["status"] != "ok":
+        raise RuntimeError(f"{code}\n{reply['ename']}: {reply['evalue']}")
+    return float(reply["user_expressions"]["took"]["data"]["text/plain"]), whole
 
-        def cell(code: str) -> float:
-            start = time.perf_counter()
-            reply = kernel.execute_interactive(code, timeout=300, output_hook=lambda message: None)["content"]
-            if reply["status"] != "ok":
-                raise RuntimeError(f"{code}\n{reply['ename']}: {reply['evalue']}")
-            return time.perf_counter() - start
 
-        small, large = (launcher.call.format(fn=fn) for fn in ("small", "large"))
-        # torch is imported first, so that no launcher can start anything behind that import.
-        cell(PRELUDE.format(port=port, world_size=world_size, folder=folder) + WORK + launcher.imports)
-        times = {FIRST: [cell(f"{launcher.start}\n{small}")]}
-        repeats = 9 if times[FIRST][0] < 1 else 2
-        if launcher.start:
-            times[WARM] = [cell(small) for _ in range(30)]
-        # A one-shot launcher's cell includes the end of its ranks, so a warm one's does too.
-        times[FRESH] = [cell(f"{launcher.stop}\n{launcher.start}\n{small}") for _ in range(repeats)]
-        times[LARGE] = []
-        for _ in range(5):
-            cell("del results")
-            times[LARGE].append(cell(large))
-        cell(f"assert [x.sum().item() > 1e7 for x in results] == [True] * n\n{launcher.stop}")
-        return times
+def time_in_new_kernels(
+    launcher: Launcher, world_size: int, folder: str, port: int
+) -> dict[str, list[float]]:
+    times: dict[str, list[float]] = {}
+    # Ranks starts its server when it is imported, so it matters whether that is before torch or after it.
+    for measure, imports in (FIRST, f"{launcher.imports}\n{WORK}"), (FIRST_LAST, WORK + launcher.imports):
+        with run_kernel(cwd=folder) as kernel:
+            port += 25
+            kernel.execute_interactive(
+                PRELUDE.format(port=port, world_size=world_size, folder=folder) + imports
+            )
+            times[measure] = [timed(kernel, f"{launcher.start}\n{launcher.call.format(fn='small')}")[0]]
+            if measure == FIRST:
+                times |= time_later_calls(kernel, launcher, is_slow=times[FIRST][0] > 1)
+            timed(kernel, launcher.stop)
+    return times
+
+
+def time_later_calls(
+    kernel: BlockingKernelClient, launcher: Launcher, is_slow: bool
+) -> dict[str, list[float]]:
+    small, large = (launcher.call.format(fn=fn) for fn in ("small", "large"))
+    times = defaultdict(list)
+    for _ in range(100 if launcher.start else 0):
+        inside, whole = timed(kernel, small)
+        times[WARM].append(inside)
+        times[WARM_CELL].append(whole)
+    for _ in range(1 if is_slow else 9):  # a launcher without warm ranks ends them inside the call
+        ending, starting = timed(kernel, launcher.stop)[0], timed(kernel, f"{launcher.start}\n{small}")[0]
+        times[FRESH].append(starting)
+        times[FRESH_ENDED].append(starting + ending)
+    for _ in range(5):
+        timed(kernel, "del results")
+        times[LARGE].append(timed(kernel, large)[0])
+    timed(kernel, "assert [x.mean().item() for x in results] == [1] * n")
+    return times
 
 
 def compare(world_size: int, kernels: int, names: list[str]) -> None:
@@ -132,16 +164,22 @@ def compare(world_size: int, kernels: int, names: list[str]) -> None:
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         Path(folder, "work.py").write_text(WORK)
         for turn, name in enumerate(names * kernels):
-            port = 10_000 + 2_000 * world_size + 50 * turn
-            for measure, times in time_in_new_kernel(LAUNCHERS[name], world_size, folder, port).items():
+            port = 10_000 + 2_000 * world_size + 60 * turn
+            for measure, times in time_in_new_kernels(LAUNCHERS[name], world_size, folder, port).items():
                 samples[name, measure] += times
     ms = {key: 1e3 * statistics.median(times) for key, times in samples.items()}
-    print(f"\n| {world_size} ranks, median ms | " + " | ".join(MEASURES) + " |\n|---" + "|---" * 4 + "|")
+    print(
+        f"\n| {world_size} ranks, median ms | "
+        + " | ".join(MEASURES)
+        + " |\n|---"
+        + "|---" * len(MEASURES)
+        + "|"
+    )
     for name in names:
         cells = (f"{ms[name, measure]:,.1f}" if (name, measure) in ms else "none" for measure in MEASURES)
         print(f"| {name} | " + " | ".join(cells) + " |")
     ratios = []
-    for measure, peer in TARGETS.items():
+    for measure, peer in PEERS.items():
         peer = peer or min(names[1:], key=lambda name: ms[name, measure])
         ratios.append(f"{ms['Ranks', measure] / ms[peer, measure]:.2f} of {peer}" if peer in names else "")
     print("| Ranks, as a share | " + " | ".join(ratios) + " |", flush=True)

@@ -102,6 +102,7 @@ def ranks():
         torch.ones(3).to(torch.float8_e4m3fn),
         torch.eye(3).to_sparse(),
         torch.nn.Parameter(torch.ones(2)),
+        torch.arange(300_000),
         torch.arange(3_000_000),
     ],
     ids=lambda tensor: f"{tensor.dtype}{list(tensor.shape)}",
@@ -123,6 +124,17 @@ def test_arguments_are_copies_that_keep_their_views(ranks):
     assert (first.tolist(), second.tolist(), whole.tolist()) == ([0, 1, 1], [0, 2, 2], [0, 0, 0])
     assert array.tolist() == [1, 1]
     assert first.resize_(100).numel() == whole.resize_(100).numel() == 100
+
+
+def test_large_results_are_private_and_hold_no_descriptor(ranks):
+    kernel = psutil.Process()
+    before = kernel.num_fds()
+    first, second = ranks.run(lambda *_: torch.ones(5_000_000))
+    first += 1
+    assert (first.mean(), second.mean(), first.is_shared(), kernel.num_fds()) == (2, 1, False, before)
+    assert any("memfd:streamschool" in mapping.path for mapping in kernel.memory_maps())
+    del first, second
+    assert not any("memfd:streamschool" in mapping.path for mapping in kernel.memory_maps())
 
 
 def test_ranks_follow_the_kernels_directory_and_path(ranks, tmp_path, monkeypatch):

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from streamschool.ranks.stacks import is_users
 
-KEPT = 256  # the recorder's ring buffer; it is read whole after every call
 PRIVATE_GROUP = "streamschool"
 
 _DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64", "Int": "int32"}

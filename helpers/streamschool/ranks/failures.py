@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 from streamschool.ranks import wire
 from streamschool.ranks.cells import shorten_paths
+from streamschool.ranks.channel import receive
 from streamschool.ranks.collectives_log import Log
 from streamschool.ranks.divergence import first_divergence, name_ranks
 from streamschool.ranks.errors import RankError
@@ -112,7 +113,7 @@ def _ask_for_logs(processes: list[RankProcess]) -> dict[int, Log]:
     for process in processes:
         process.probe.settimeout(max(deadline - time.monotonic(), 0.01))
         with contextlib.suppress(OSError, EOFError):
-            logs[process.rank], _ = wire.unpack(wire.receive(process.probe)[1])
+            logs[process.rank], _ = wire.unpack(receive(process.probe)[1])
     return logs
 
 

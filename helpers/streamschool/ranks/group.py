@@ -7,6 +7,7 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from streamschool.ranks import wire
+from streamschool.ranks.channel import receive, send
 from streamschool.ranks.divergence import first_divergence
 from streamschool.ranks.failures import Call, Failure, explain
 from streamschool.ranks.output import Output
@@ -47,7 +48,7 @@ class Group:
         for process, parcel in zip(self.processes, parcels, strict=True):
             process.channel.settimeout(call.timeout)
             with contextlib.suppress(OSError):  # a dead or stuck rank is found below
-                wire.send(process.channel, "call", parcel)
+                send(process.channel, "call", parcel)
         outputs = [output for process in self.processes for output in process.outputs]
         owners: dict[Any, RankProcess] = {
             end: process for process in self.processes for end in (process.channel, process.stacks)
@@ -79,7 +80,7 @@ class Group:
 
     def _receive(self, call: Call, process: RankProcess) -> Failure | None:
         try:
-            kind, parcel = wire.receive(process.channel)
+            kind, parcel = receive(process.channel)
         except TimeoutError:
             return Failure("timeout")
         except (EOFError, OSError):
@@ -116,7 +117,7 @@ class Group:
         """Let idle ranks close their files and leave."""
         for process in self.processes:
             with contextlib.suppress(OSError):
-                wire.send(process.channel, "stop", wire.Parcel())
+                send(process.channel, "stop", wire.Parcel())
         deadline = time.monotonic() + 2
         try:
             for process in self.processes:

@@ -24,6 +24,8 @@ def joined(plan: Plan) -> Iterator[tuple[Placement, torch.device]]:
     if kind == "auto":
         kind = "cuda" if plan.backend == "nccl" or torch.cuda.is_available() else "cpu"
     backend = plan.backend or ("gloo" if kind == "cpu" else "nccl")
+    # The flight recorder is read whole after every call. A GPU's host runs far ahead, and needs more of it.
+    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "256" if kind == "cuda" else "64")
     if kind == "virtual":
         from streamschool.virtual.distributed import virtual_rank
 
@@ -51,15 +53,33 @@ def joined(plan: Plan) -> Iterator[tuple[Placement, torch.device]]:
             )
     else:
         store = EagerStore(store)
-    dist.init_process_group(
-        backend,
-        store=store,
-        rank=plan.rank,
-        world_size=plan.world_size,
-        timeout=NO_TIMEOUT,
-        device_id=device if backend == "nccl" else None,
-    )
+    with _patient_threads() if backend == "gloo" else contextlib.nullcontext():
+        dist.init_process_group(
+            backend,
+            store=store,
+            rank=plan.rank,
+            world_size=plan.world_size,
+            timeout=NO_TIMEOUT,
+            device_id=device if backend == "nccl" else None,
+        )
     yield Placement(kind, backend, shares_card, hardware), device
+
+
+@contextlib.contextmanager
+def _patient_threads() -> Iterator[None]:
+    """Threads started in the block wake without pushing another off its core.
+
+    Gloo's network thread spins on a lock that its workers take. With few cores it would preempt the holder,
+    and a small collective would lose a whole time slice.
+    """
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    with contextlib.suppress(OSError):  # some sandboxes have one policy only
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    yield
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _take_gpu(plan: Plan, store: dist.Store) -> tuple[torch.device, int]:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from streamschool.ranks.collectives_log import KEPT
 from streamschool.ranks.job import Job
 
 RENDEZVOUS = "STREAMSCHOOL_RENDEZVOUS"
@@ -37,7 +36,6 @@ def rank_defaults(rank: int, world_size: int, job: Job | None) -> Mapping[str, s
         "RANK": str(rank),
         "WORLD_SIZE": str(world_size),
         "LOCAL_RANK": str(job.local_rank if job else rank),
-        "TORCH_FR_BUFFER_SIZE": str(KEPT),
     }
     if not job:  # a cluster knows its own network best
         loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))

@@ -1,18 +1,10 @@
-"""Values on their way between the kernel and a rank, over a socket pair.
+"""Values packed for the way between the kernel and a rank. Code from cells goes by value, with its source."""
 
-Code from cells travels by value, with its source. The bytes of tensors and arrays go straight from their
-memory into the socket and out into their new memory, so nothing is held in shared memory.
-"""
-
-import ctypes
 import io
 import linecache
 import marshal
-import mmap
 import os
 import pickle
-import socket
-import struct
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -24,9 +16,6 @@ import cloudpickle
 
 from streamschool.ranks import state
 from streamschool.ranks.cells import display_name, remember_source
-
-_LENGTH = struct.Struct("Q")
-_MADV_POPULATE_WRITE = 23
 
 
 @dataclass
@@ -140,53 +129,3 @@ def unpack(parcel: Parcel, known: Sequence[type] = ()) -> tuple[Any, list[type]]
         return value, unpacker.load()
     except EOFError:
         return value, []
-
-
-def bytes_of(storage: Any) -> Any:
-    # Tensor.numpy() would do, but it leaves the storage unable to resize.
-    return (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
-
-
-def _new_storage(nbytes: int) -> Any:
-    import torch
-
-    storage = torch.UntypedStorage(nbytes)
-    if nbytes >= 1 << 20 and sys.platform == "linux":  # faults, a page at a time, cost more than the copy
-        start = ctypes.c_void_p(storage.data_ptr() & -mmap.PAGESIZE)
-        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(nbytes), _MADV_POPULATE_WRITE)
-    return storage
-
-
-def storage_of(data: bytes) -> Any:
-    storage = _new_storage(len(data))
-    ctypes.memmove(storage.data_ptr(), data, len(data))
-    return storage
-
-
-def send(channel: socket.socket, kind: str, parcel: Parcel) -> None:
-    sizes = [storage.nbytes() for storage in parcel.storages], [len(buffer) for buffer in parcel.buffers]
-    head = pickle.dumps((kind, parcel.pickled, parcel.sources, parcel.surroundings, *sizes))
-    channel.sendall(_LENGTH.pack(len(head)) + head)
-    for part in (*map(bytes_of, parcel.storages), *parcel.buffers):
-        channel.sendall(part)
-
-
-def receive(channel: socket.socket) -> tuple[str, Parcel]:
-    """The next message. Raises EOFError if the other end has gone."""
-    (length,) = _LENGTH.unpack(_fill(channel, bytearray(_LENGTH.size)))
-    kind, pickled, *notes, storage_sizes, buffer_sizes = pickle.loads(_fill(channel, bytearray(length)))
-    storages = [_new_storage(size) for size in storage_sizes]
-    for storage in storages:
-        _fill(channel, bytes_of(storage))
-    buffers = [_fill(channel, bytearray(size)) for size in buffer_sizes]
-    return kind, Parcel(pickled, storages, buffers, *notes)
-
-
-def _fill(channel: socket.socket, buffer: Any) -> Any:
-    rest = memoryview(buffer).cast("B") if len(buffer) else memoryview(b"")
-    while rest:
-        count = channel.recv_into(rest)
-        if not count:
-            raise EOFError
-        rest = rest[count:]
-    return buffer

@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 from streamschool.ranks import state, wire
+from streamschool.ranks.channel import receive, send
 from streamschool.ranks.collectives_log import PRIVATE_GROUP, LogReader
 from streamschool.ranks.exchange import gather_values
 from streamschool.ranks.joining import NO_TIMEOUT, adopt_surroundings, joined
@@ -40,7 +41,7 @@ class Worker:
     def send(self, kind: str, value: Any) -> None:
         parcel, _ = wire.pack(value, self.classes)
         with self.sending:
-            wire.send(self.channel, kind, parcel)
+            send(self.channel, kind, parcel, map_large=True)
 
     def share(self, kind: str, rank: int, value: Any) -> None:
         """Send what every kernel needs from every rank. In a job, the other ranks have other kernels."""
@@ -67,7 +68,7 @@ class Worker:
             os._exit(0)  # leaving the group politely would wait for peers that may be gone
 
     def next_message(self) -> Any:
-        kind, parcel = wire.receive(self.channel)
+        kind, parcel = receive(self.channel)
         if kind == "stop":
             return None
         directory, sys.path[:] = parcel.surroundings
@@ -104,17 +105,16 @@ class Worker:
         with contextlib.suppress(Exception):
             exception = wire.pack(error, self.classes)[0]
             exception = None if exception.storages or exception.buffers else exception
+        first_line = str(error).strip().partition("\n")[0]
         if isinstance(error, SystemExit):
             summary = f"exited with code {error.code or 0!r}"
         else:
-            summary = f"raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}".rstrip(
-                ": "
-            )
+            summary = f"raised {type(error).__name__}: {first_line}".removesuffix(": ")
         self.send("error", (summary, "".join(described.format()), exception))
 
     def answer_probes(self, probe: socket.socket) -> None:
         while probe.recv(1):
-            wire.send(probe, "log", wire.pack(self.log.read(with_sites=True))[0])
+            send(probe, "log", wire.pack(self.log.read(with_sites=True))[0])
 
 
 def _flush() -> None:
