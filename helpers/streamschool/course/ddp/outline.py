@@ -8,7 +8,7 @@ _JOINED_GAP = 1e-3
 
 
 def outline(trace: Trace) -> Trace:
-    """Collectives, waits for them, and one box for each unbroken run of other work."""
+    """Collectives, waits for them, and one box for each unbroken run of other work that is not tiny."""
     working = {step.lane for step in trace.steps if isinstance(step, Op)}
     carriers = {step.lane for step in trace.steps if isinstance(step, Op) and step.kind == "collective"}
     relayed: dict[Lane | Mark, Mark] = {}  # a stream that does no work passes on what it waited for
@@ -39,4 +39,11 @@ def outline(trace: Trace) -> Trace:
             elif mark.lane in carriers:
                 steps.append(replace(step, mark=mark))
                 boxes.pop(lane, None)
-    return replace(trace, steps=steps, memory=[])
+    # Widened to be seen, a box of a few small kernels would cover the idle time that follows it.
+    return replace(trace, steps=[step for step in steps if not _is_speck(step)], memory=[])
+
+
+def _is_speck(step: Step) -> bool:
+    return (
+        isinstance(step, Op) and step.kind == "compute" and (step.end or 0) - (step.start or 0) < _JOINED_GAP
+    )
