@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from streamschool import all_gather_many
-from streamschool.collectives import Workload, routes
+from streamschool.collectives import Workload, channel, packing, routes
 from streamschool.collectives.channel import channel_of
 from streamschool.ranks import rank_device
 
@@ -110,6 +110,29 @@ def test_large_and_small_tensors_together(ranks):
     ]
     entries += [([n, 3], torch.bfloat16, layouts) for n in (1, 300_000, 77, 5)]
     ranks.run(gather_entries, entries, True, 2**20)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "in place"])
+def test_sizes_around_the_end_of_a_piece(ranks, layout):
+    sizes = [2 * channel._PIECE_BYTES + extra for extra in (-1, 0, 1)]
+    ranks.run(gather_entries, [([size], torch.uint8, [layout] * 3) for size in sizes], True, 2**20)
+
+
+@pytest.mark.parametrize("few_ranks", [0, 4], ids=["by torch", "by address"])
+def test_both_ways_of_unpacking_are_exact_and_seen_by_autograd(ranks, few_ranks):
+    entries = [(shape, dtype, ["contiguous"] * 3) for dtype in DTYPES for shape in ([3, 5], [], [7])]
+
+    def gather(rank, world_size):
+        shards = [torch.ones(2, device=rank_device())] * 2
+        out = all_gather_many(shards)
+        loss = (out[0] * torch.ones_like(out[0], requires_grad=True)).sum()
+        with mock.patch.object(packing, "_FEW_RANKS", few_ranks):
+            gather_entries(rank, world_size, entries, True, 2**20)
+            all_gather_many(shards, out=out)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+    ranks.run(gather)
 
 
 def test_a_float32_adapter_after_bf16_weights_keeps_its_dtype_and_values(ranks):

@@ -1,6 +1,5 @@
 """Collectives between the hosts of a process group. They launch nothing on a GPU and wait for no stream."""
 
-import ctypes
 import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +10,10 @@ import torch
 import torch.distributed as dist
 
 from streamschool.collectives import links
+from streamschool.collectives.memory import memory_of
 from streamschool.internals.gather import timeout_of
+
+_PIECE_BYTES = 2**18  # small enough to stay in a core's cache
 
 
 class Transfer(NamedTuple):
@@ -39,9 +41,13 @@ class HostChannel:
 
     def gather(self, transfers: Sequence[Transfer]) -> None:
         """For CPU tensors: straight from each source into the rows of every rank."""
-        for source, rows in transfers:
-            rows[self.rank].copy_(source)
-        self._fill([_memory(rows) for _, rows in transfers])
+        if isinstance(self._link, links.SocketLink):
+            for transfer in transfers:
+                self._gather_in_pieces(transfer)
+        else:  # over a network, each piece would cost a round trip
+            for source, rows in transfers:
+                rows[self.rank].copy_(source)
+            self._fill([memory_of(rows) for _, rows in transfers])
 
     def gather_objects(self, value: Any) -> list[Any]:
         message = pickle.dumps(value)
@@ -76,6 +82,17 @@ class HostChannel:
             self._link = None
             raise
 
+    def _gather_in_pieces(self, transfer: Transfer) -> None:
+        """Copy a piece into this rank's row, and send it while it is still in cache."""
+        source, whole = map(memory_of, transfer)
+        rows = [self._row(whole, rank) for rank in range(self.world_size)]
+        in_place = transfer.source.data_ptr() == transfer.rows.data_ptr() + self.rank * len(source)
+        for start in range(0, len(source), _PIECE_BYTES):
+            piece = slice(start, start + _PIECE_BYTES)
+            if not in_place:
+                rows[self.rank][piece] = source[piece]
+            self._exchange([source[piece]], {peer: [rows[peer][piece]] for peer in self._peers})
+
     def _gather_bytes(self, message: bytes) -> list[memoryview]:
         rows = memoryview(bytearray(message * self.world_size))
         self._fill([rows])
@@ -95,11 +112,6 @@ class HostChannel:
     def _row(self, rows: memoryview, rank: int) -> memoryview:
         size = len(rows) // self.world_size
         return rows[rank * size : (rank + 1) * size]
-
-
-def _memory(tensor: torch.Tensor) -> memoryview:
-    # Not tensor.numpy(), which forbids resizing the storage ever after: sharded jobs free memory that way.
-    return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
 _channels: WeakKeyDictionary[dist.ProcessGroup, HostChannel] = WeakKeyDictionary()

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-_SOCKET_BUFFER = 2**18  # stays in cache; some systems default to a few KiB
+_SOCKET_BUFFER = 2**20  # takes a whole piece in one send; some systems default to a few KiB
 
 Queues = dict[int, deque[memoryview]]  # by peer, what is left to send or to fill
 

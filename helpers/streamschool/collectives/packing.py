@@ -7,6 +7,9 @@ from typing import NamedTuple
 import torch
 
 from streamschool.collectives.arguments import Signature, sizes_in_bytes
+from streamschool.collectives.memory import HOST_MEMORY
+
+_FEW_RANKS = 4  # up to here, a plain copy for each rank costs less than torch's overhead for one tensor
 
 
 @dataclass
@@ -24,8 +27,23 @@ class Pack:
 
     def copy_out(self, rows: torch.Tensor, outputs: list[torch.Tensor]) -> None:
         world_size = len(rows)
-        by_rank = [outputs[index].view(world_size, -1) for index in self.indices]
-        torch.split_with_sizes_copy(rows, self.numels, dim=1, out=by_rank)
+        tensors = [outputs[index] for index in self.indices]
+        if rows.device.type == "cpu" and world_size <= _FEW_RANKS:
+            self._copy_out_by_address(rows, tensors)
+        else:
+            by_rank = [tensor.view(world_size, -1) for tensor in tensors]
+            torch.split_with_sizes_copy(rows, self.numels, dim=1, out=by_rank)
+
+    def _copy_out_by_address(self, rows: torch.Tensor, tensors: list[torch.Tensor]) -> None:
+        addresses = list(map(torch.Tensor.data_ptr, tensors))
+        source, itemsize = rows.data_ptr(), self.dtype.itemsize
+        sizes = [numel * itemsize for numel in self.numels]
+        for rank in range(len(rows)):
+            for address, size in zip(addresses, sizes, strict=True):
+                target = address + rank * size
+                HOST_MEMORY[target : target + size] = HOST_MEMORY[source : source + size]
+                source += size
+        torch.autograd.graph.increment_version(tensors)  # as torch's own copy does
 
 
 class Plan(NamedTuple):
