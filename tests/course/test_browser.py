@@ -66,13 +66,17 @@ def test_server_needs_its_token_and_listens_on_loopback_only(server, page):
     assert listening and all(ip_address(c.laddr.ip).is_loopback for c in listening)
 
 
-def move_every_widget(tab):
-    widgets = [
+def widget_cells(tab):
+    return [
         index
         for index, cell in enumerate(tab.cells())
         for output in cell.get("outputs", ())
         if WIDGET_VIEW in output.get("data", {}) and len(output["data"]) > 2  # a progress bar has no still
     ]
+
+
+def move_every_widget(tab):
+    widgets = widget_cells(tab)
     assert widgets
     for index in widgets:
         cell = tab.select(index)
@@ -90,6 +94,19 @@ def move_every_widget(tab):
             assert screen.locator("img, table").count(), screen.inner_text()
 
 
+def check_stills(tab, widgets):
+    """In a saved lesson whose kernel has gone."""
+    try:
+        assert widgets
+        for index in widgets:
+            output = tab.select(index).locator(".jp-OutputArea")
+            playwright.expect(output.locator("img, table").last).to_be_visible(timeout=30_000)
+            playwright.expect(output.locator(".jupyter-widgets")).to_have_count(0)
+        assert WIDGET_VIEW not in json.dumps(tab.cells())
+    finally:
+        tab.close()
+
+
 def changes(screen, before, seconds=15):
     deadline = time.monotonic() + seconds
     while screen.inner_html() == before and time.monotonic() < deadline:
@@ -98,7 +115,7 @@ def changes(screen, before, seconds=15):
 
 
 @pytest.mark.parametrize("name", [entry.path.name for entry in catalogue.lessons()])
-def test_lesson_runs_its_widgets_move_and_its_cells_rerun(server, page, name, request):
+def test_lesson_runs_moves_reruns_and_saves(server, page, name, request):
     if name != SHORT and not request.config.getoption("--every-lesson"):
         pytest.skip("needs --every-lesson")
     tab = Tab(page, server, name)
@@ -116,8 +133,11 @@ def test_lesson_runs_its_widgets_move_and_its_cells_rerun(server, page, name, re
             tab.run(index)
         assert not tab.errors(), tab.errors()
         assert tab.cells()[code[0]]["execution_count"] == len(code) + len(again)
+        widgets = widget_cells(tab)
+        tab.command("docmanager:save")
     finally:
         tab.close()
+    check_stills(Tab(page, server, name), widgets)
 
 
 def test_slides_show_an_output_only_when_asked(page):

@@ -3,12 +3,23 @@
 import os
 import sys
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
+
+import nbformat
 
 from streamschool.course import catalogue
-from streamschool.course.notebook import write_if_new
+from streamschool.course.notebook import drop_widgets, write_if_new
 
 DEFAULT_FOLDER = Path("streamschool-lessons")
+
+
+def save_stills(model: dict[str, Any], **_: Any) -> None:
+    """Save each widget as its still. Without its kernel, a widget shows only "model not found"."""
+    if model.get("type") == "notebook" and "content" in model:
+        notebook = nbformat.from_dict(model["content"])
+        if "widgets" not in notebook.metadata:  # else the reader chose to save the widgets themselves
+            drop_widgets(notebook)
+            model["content"] = notebook
 
 
 def lab(folder: Path | None, jupyter_options: list[str]) -> NoReturn:
@@ -20,5 +31,6 @@ def lab(folder: Path | None, jupyter_options: list[str]) -> NoReturn:
     options = [
         f"--ServerApp.root_dir={folder.resolve()}",
         "--ServerApp.kernel_spec_manager_class=streamschool.course.kernel.OwnKernelSpecs",
+        "--FileContentsManager.pre_save_hook=streamschool.course.lab.save_stills",
     ]
     os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", *options, *jupyter_options])
