@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from streamschool import Ranks
-from streamschool.course.kit import Lesson, busy, exercise, raises, recording
+from streamschool.course.kit import Lesson, busy, exercise, raises, recording, show_message
 from streamschool.course.outputs import STORE_VARIABLE
 
 
@@ -117,3 +117,13 @@ def test_enough_gpus_means_real_ones():
         assert not torch.cuda.current_stream().query()
     assert torch.cuda.current_stream().query()
     assert label.startswith("measured on") and torch.cuda.get_device_name(0) in label
+
+
+def test_a_message_stays_text(monkeypatch):
+    shown = []
+    monkeypatch.setattr("IPython.get_ipython", object)
+    monkeypatch.setattr("IPython.display.display", lambda data, **_: shown.append(data))
+    show_message(ValueError("<b>$x$</b>"))
+    (data,) = shown
+    assert data["text/plain"] == "<b>$x$</b>"
+    assert "&lt;b&gt;$x$" in data["text/html"] and "mathjax_ignore" in data["text/html"]

@@ -58,6 +58,7 @@ def step_through(trace: Trace, *, title: str = "", start: int = 1) -> Explorer:
     slider = ipywidgets.IntSlider(
         first, 1, len(frames), description="step", continuous_update=False, layout={"width": "480px"}
     )
+    slider.style.handle_color = theme.COMPUTE
     explorer = Explorer(view, {"step": slider})
     explorer.toolbar.children = (_button("Back", slider, -1), _button("Next", slider, 1), slider)
     return explorer

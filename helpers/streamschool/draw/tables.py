@@ -31,10 +31,11 @@ class Table:
 
     def html(self) -> str:
         body = "".join(self._row("td", row, i in self.highlight) for i, row in enumerate(self.rows))
-        caption = f'<caption style="caption-side:top;text-align:left">{html.escape(self.caption)}</caption>'
+        # Not a <caption>, which wraps at the width of a narrow table.
+        caption = f'<div style="font-size:90%;margin:4px 0">{html.escape(self.caption)}</div>'
         head = self._row("th", self.columns, bold=True)
-        parts = f"{caption * bool(self.caption)}<thead>{head}</thead><tbody>{body}</tbody>"
-        return f'<table class="{NO_MATH}" style="margin-left:0">{parts}</table>'
+        grid = f'<table style="margin-left:0"><thead>{head}</thead><tbody>{body}</tbody></table>'
+        return f'<div class="{NO_MATH}">{caption * bool(self.caption)}{grid}</div>'
 
     def _row(self, tag: str, cells: list[str], bold: bool) -> str:
         style = "padding:3px 12px;" + "font-weight:bold;" * bold

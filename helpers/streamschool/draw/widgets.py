@@ -11,6 +11,7 @@ from typing import Any
 import ipywidgets
 from IPython.display import DisplayHandle
 
+from streamschool.draw import theme
 from streamschool.draw.picture import Picture
 from streamschool.draw.tables import NO_MATH, Table
 
@@ -88,6 +89,7 @@ def _control(name: str, options: Options, default: Any) -> ipywidgets.ValueWidge
         "index": 0 if default is inspect.Parameter.empty else values.index(default),
     }
     if len(values) > 2 and all(isinstance(value, Real) for value in values):
+        common["style"]["handle_color"] = theme.COMPUTE  # the default, white, is lost on a light page
         return ipywidgets.SelectionSlider(continuous_update=False, layout={"width": "340px"}, **common)
     if sum(len(text) + 4 for text, _ in choices) <= 90:
         common["style"]["button_width"] = "auto"

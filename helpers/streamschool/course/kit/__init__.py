@@ -1,6 +1,6 @@
 """What a lesson's cells import. docs/adding-a-lesson.md describes the conventions."""
 
-from streamschool.course.kit.display import Label, measured, raises, show_source, simulated
+from streamschool.course.kit.display import Label, measured, raises, show_message, show_source, simulated
 from streamschool.course.kit.exercise import Exercise, exercise
 from streamschool.course.kit.lesson import Lesson
 from streamschool.course.kit.recording import recording
@@ -15,6 +15,7 @@ __all__ = [
     "measured",
     "raises",
     "recording",
+    "show_message",
     "show_source",
     "simulated",
 ]

@@ -26,8 +26,20 @@ def show(text: str, html: str, **note: Any) -> None:
     if get_ipython() is None:
         print(text)
     else:
+        # The classes keep MathJax from reading dollar signs in a message as a formula.
+        html = f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>'
         metadata = {NOTE_KEY: note} if note else {}
         display({"text/plain": text, "text/html": html}, raw=True, metadata=metadata)
+
+
+def _block(text: str, colour: str) -> str:
+    style = "white-space:pre-wrap;word-break:normal;font-size:90%;margin:6px 0;padding-left:8px"
+    return f'<pre style="{style};border-left:3px solid {colour}">{escape(text)}</pre>'
+
+
+def show_message(message: object) -> None:
+    """An error's text or a finding. Unlike `print`, it breaks long lines between words."""
+    show(str(message), _block(str(message), ORANGE))
 
 
 def show_badge(word: str, colour: str, text: str, detail: str = "", **note: Any) -> None:
@@ -35,11 +47,7 @@ def show_badge(word: str, colour: str, text: str, detail: str = "", **note: Any)
     badge = f"background:{colour};color:#fff;border-radius:3px;padding:1px 6px;font-size:90%"
     html = f'<b style="{badge}">{escape(word)}</b> {escape(text)}'
     if detail:
-        block = "white-space:pre-wrap;word-break:normal;font-size:90%;margin:6px 0;padding-left:8px"
-        block += f";border-left:3px solid {colour}"
-        html += f'<pre style="{block}">{escape(detail)}</pre>'
-    # The classes keep MathJax from reading dollar signs in a message as a formula.
-    html = f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>'
+        html += _block(detail, colour)
     show(f"[{word}] {text}\n{detail}".rstrip(), html, **note)
 
 
@@ -76,7 +84,8 @@ def show_source(*definitions: Any) -> None:
     from IPython.display import display
 
     source = "\n\n".join(inspect.cleandoc("\n" + inspect.getsource(item)) + "\n" for item in definitions)
-    display({"text/plain": source, "text/markdown": f"````python\n{source}````"}, raw=True)
+    markdown = f'<div style="font-size:88%">\n\n````python\n{source}````\n\n</div>'  # else long lines wrap
+    display({"text/plain": source, "text/markdown": markdown}, raw=True)
 
 
 @dataclass
