@@ -111,7 +111,9 @@ class Lifetimes:
 
     def _keep_latest(self, stragglers: dict[Any, Straggler], key: object, new: Straggler) -> None:
         """Under one key all are on one lane, so whoever waits for the latest has waited for all."""
-        stragglers[key] = max(new, stragglers.get(key, new), key=lambda one: self._order.position[one.op])
+        old, position = stragglers.get(key), self._order.position
+        if old is None or position[new.op] >= position[old.op]:
+            stragglers[key] = new
 
     def _allocate(self, alloc: Alloc) -> None:
         block = self._blocks[alloc] = _Block(alloc)

@@ -1,9 +1,8 @@
 """The happens-before order of a trace, as one vector clock for each step that runs on a lane."""
 
-import numpy as np
-from numpy.typing import NDArray
+from streamschool.trace.model import Lane, Mark, Op, Step, Trace, Wait
 
-from streamschool.trace.model import Mark, Op, Step, Trace, Wait
+Clock = tuple[int, ...]
 
 
 class Order:
@@ -12,21 +11,36 @@ class Order:
     def __init__(self, trace: Trace) -> None:
         self.position = {step: position for position, step in enumerate(trace.steps)}
         self._slot = {lane: slot for slot, lane in enumerate(trace.lanes)}
-        # For each lane, the position of its last step that is certain to precede this one.
-        self._clock: dict[Step, NDArray[np.int32]] = {}
-        reached = dict.fromkeys(self._slot, np.full(len(self._slot), -1, np.int32))
-        for position, step in enumerate(trace.steps):
+        # For each other lane, the position of its last step that is certain to precede this one. Steps
+        # share a clock until their lane learns something.
+        self._clock: dict[Step, Clock] = {}
+        reached: list[Clock] = [(-1,) * len(self._slot)] * len(self._slot)
+        latest: dict[Lane, Step] = {}
+        for step in trace.steps:
             if isinstance(step, (Op, Mark, Wait)):
-                clock = np.maximum(reached[step.lane], reached[step.host])
+                slot = self._slot[step.lane]
+                clock = reached[slot]
+                if step.host != step.lane and step.host in latest:
+                    clock = self._after(latest[step.host], clock)
                 # Whether the allocator finds its own event finished is luck, and a program can't rely on it.
                 if isinstance(step, Wait) and step.via != "allocator" and step.mark in self._clock:
-                    np.maximum(clock, self._clock[step.mark], out=clock)
-                clock[self._slot[step.lane]] = position
-                reached[step.lane] = self._clock[step] = clock
+                    clock = self._after(step.mark, clock)
+                reached[slot] = self._clock[step] = clock
+                latest[step.lane] = step
+
+    def _after(self, step: Step, clock: Clock) -> Clock:
+        slot, position = self._slot[step.lane], self.position[step]
+        if clock[slot] >= position:
+            return clock
+        merged = [mine if mine > its else its for mine, its in zip(clock, self._clock[step], strict=True)]
+        merged[slot] = position
+        return tuple(merged)
 
     def before(self, first: Step, second: Step) -> bool:
         """Whether `first` has finished when `second` starts, or they are the same step."""
-        return bool(self._clock[second].item(self._slot[first.lane]) >= self.position[first])
+        if first.lane == second.lane:
+            return self.position[first] <= self.position[second]
+        return self._clock[second][self._slot[first.lane]] >= self.position[first]
 
     def concurrent(self, one: Step, other: Step) -> bool:
         """Whether the two may run at the same time."""

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from streamschool.checker.footprint import Footprint, FootprintIndex
@@ -25,8 +26,8 @@ class Race(NamedTuple):
 
 def find_races(accesses: list[tuple[Op, Access]], order: Order) -> Iterator[Race]:
     """The races among accesses in issue order, during which no address changed hands."""
-    if len({op.lane for op, _ in accesses}) < 2:
-        return
+    if all(order.before(one, other) for (one, _), (other, _) in pairwise(accesses)):
+        return  # as for most blocks
     uses = [Use(op, Footprint.of(access), access.writes) for op, access in accesses]
     for region in _regions(uses):
         if len({use.op.lane for use in region}) > 1 and any(use.writes for use in region):

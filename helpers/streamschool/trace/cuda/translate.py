@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from streamschool.trace.collector import collector_paused
 from streamschool.trace.cuda.blocks import Blocks
 from streamschool.trace.cuda.gloo import Gloo
 from streamschool.trace.cuda.history import Entries
@@ -13,6 +14,7 @@ from streamschool.trace.model import Mark
 _VIA_OF_OPERATOR = {"_local_scalar_dense": "item", "_to_copy": "blocking copy", "copy_": "blocking copy"}
 
 
+@collector_paused()
 def translate(notes: Iterable[Call | Signal], entries: Entries, log: Log) -> list[Launch]:
     """Append the steps to `log`, and return when each operator was launched."""
     writer = Writer(log)
