@@ -96,7 +96,10 @@ def test_a_buffer_that_numpy_may_refill_too_early_is_named(fixed):
             staging.to("cuda", non_blocking=True)
             uploaded.record()
 
-    assert sum("A likely race" in note for note in check(program).unseen) == (not fixed)
+    report = check(program)
+    suspects = [note for note in report.unseen if "A likely race" in note]
+    assert len(report.findings if report.trace.simulated else suspects) == (not fixed)
+    assert not (suspects and report.findings)
 
 
 def blocking_collectives(record):

@@ -5,8 +5,10 @@ import multiprocessing
 import pickle
 
 import pytest
+import torch
 from checker.program import HOST, Program, stream, view, whole
 
+from streamschool import virtual_gpus
 from streamschool.checker import analyse, check
 from streamschool.checker.footprint import Footprint
 from streamschool.checker.order import Order
@@ -219,3 +221,33 @@ def test_comparisons_per_operator_do_not_grow(layout, streams, monkeypatch):
         return len(calls) / n
 
     assert comparisons_per_operator(1600) < 1.25 * comparisons_per_operator(400)
+
+
+def test_an_error_carries_the_findings_that_may_have_caused_it():
+    def program():
+        side, index = torch.cuda.Stream(), torch.tensor([9], device="cuda")
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(10**8)
+            index.zero_()
+        return torch.ones(2, device="cuda")[index].item()
+
+    with virtual_gpus(), pytest.raises(RuntimeError, match="device-side assert") as caught:
+        check(program)
+    (note,) = caught.value.__notes__
+    assert "race" in note and "index.zero_()" in note
+
+
+def test_a_sound_future_is_not_blamed_for_a_reader_on_another_stream():
+    def program():
+        future, reader = torch.futures.Future(devices=["cuda:0"]), torch.cuda.Stream()
+
+        with torch.cuda.stream(torch.cuda.Stream()):
+            future.set_result(torch.ones(4, device="cuda"))
+        x = future.wait()
+        with torch.cuda.stream(reader):
+            return x, x.sum()
+
+    with virtual_gpus():
+        (finding,) = check(program).findings
+    assert "holds only the default stream" in finding.problem
+    assert "reader.wait_stream(torch.cuda.default_stream())" in finding.repair

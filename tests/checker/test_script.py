@@ -43,6 +43,23 @@ work.wait()
 dist.destroy_process_group()
 """
 
+THREADS = """\
+import os, threading, torch
+from concurrent.futures import ThreadPoolExecutor
+
+def work():
+    threading.main_thread().join()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x = torch.ones(4, device="cuda")
+    x.sum()
+
+os.chdir("..")
+assert os.path.isfile(__file__)
+idle = ThreadPoolExecutor()
+idle.submit(int)
+threading.Thread(target=work).start()
+"""
+
 
 @pytest.fixture
 def run(tmp_path):
@@ -113,3 +130,16 @@ def test_under_torchrun_one_document_has_every_ranks_findings(run):
     assert [(finding["rank"], finding["kind"]) for finding in json.loads(done.stdout)["findings"]] == [
         (1, "race")
     ]
+
+
+def test_it_runs_as_python_would_to_the_end_of_its_threads(run, tmp_path):
+    (tmp_path / "threads.py").write_text(THREADS)
+    done = run("threads.py")
+    assert done.returncode == 1 and "x.sum()" in done.stdout, done.stderr
+
+
+def test_a_kernel_that_fails_after_the_last_line_is_the_scripts_error(run, tmp_path):
+    (tmp_path / "late.py").write_text("import torch\ntorch.ones(2).cuda()[torch.tensor([9]).cuda()]")
+    done = run("late.py")
+    assert done.returncode == 3 and "assert in index at late.py:2" in done.stdout
+    assert "streamschool" not in done.stderr

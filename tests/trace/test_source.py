@@ -1,7 +1,12 @@
+import sys
 import weakref
+from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
+import pytest
 import torch
+from typing_extensions import deprecated
 
 from streamschool.trace.log import Log
 from streamschool.trace.source import user_source, variable_name
@@ -67,3 +72,20 @@ def test_an_instruction_without_a_line_takes_the_one_before():
     code = jumps_back.__code__
     frame = SimpleNamespace(f_code=code, f_globals=globals(), f_lasti=len(code.co_code) - 2, f_lineno=None)
     assert user_source(frame).text == "return None"
+
+
+def test_wrappers_and_numpy_are_not_the_users_code():
+    found = []
+
+    class Lazy:
+        __array__ = staticmethod(partial(note, found))
+
+    with pytest.warns(DeprecationWarning, match="old"):
+        deprecated("old")(note)(found)
+    np.mean(Lazy())
+    assert [source.text for source in found] == ['deprecated("old")(note)(found)', "np.mean(Lazy())"]
+
+
+def note(found, *args, **kwargs):
+    found.append(user_source(sys._getframe(1)))
+    return np.zeros(1)

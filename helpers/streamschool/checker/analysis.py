@@ -15,6 +15,7 @@ from streamschool.checker.refills import suspect_refills
 from streamschool.checker.report import Report
 from streamschool.checker.words import place, who
 from streamschool.trace import Trace, recording
+from streamschool.trace.collector import collector_paused
 from streamschool.trace.model import Op
 
 
@@ -27,8 +28,14 @@ def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         raise TypeError(
             f"check takes a function, not {type(fn).__name__}: write check(fn, x), not check(fn(x))"
         )
-    with observing() as trace:
-        trace.result = fn(*args, **kwargs)
+    trace = None
+    try:
+        with observing() as trace:
+            trace.result = fn(*args, **kwargs)
+    except Exception as error:
+        for finding in analyse(trace).findings if trace else ():  # corrupted data may be why it failed
+            error.add_note(f"\nBefore this error, the checker found a {finding}")
+        raise
     return analyse(trace)
 
 
@@ -48,6 +55,7 @@ def observing() -> Iterator[Trace]:
         yield trace
 
 
+@collector_paused()
 def analyse(trace: Trace) -> Report:
     """Judge a recorded run by its happens-before order."""
     order = Order(trace)
@@ -57,7 +65,7 @@ def analyse(trace: Trace) -> Report:
     findings.sort(key=lambda finding: order.position[finding.second])
     reported = {finding.first.source for finding in findings}
     unsettled = (_unsettled(late) for late in lifetimes.unsettled if late.op.source not in reported)
-    unseen = list(dict.fromkeys([*trace.unseen, *suspect_refills(trace, order), *unsettled]))
+    unseen = list(dict.fromkeys([*trace.unseen, *suspect_refills(trace, order, reported), *unsettled]))
     if not any(isinstance(s, Op) and (not s.lane.is_host or s.kind == "collective") for s in trace.steps):
         unseen.append("No stream or collective did any work, so there was nothing to order.")
     return Report(trace, order, findings, find_held(trace, order), unseen)

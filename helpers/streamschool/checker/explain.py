@@ -1,11 +1,12 @@
 """Say which ordering is missing, what the program did instead, and the smallest repair."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from streamschool.checker.lifetime import Reuse
 from streamschool.checker.order import Order
 from streamschool.checker.words import NUMPY_VIEWS, code, line, who
-from streamschool.trace.model import Op, Step, Trace, Wait
+from streamschool.trace.model import NUMPY_WRITE, Op, Step, Trace, Wait
 
 _INDEXED = ("index", "scatter", "gather", "embedding", "masked_", "take", "put")
 
@@ -24,9 +25,23 @@ def explain_race(first: Op, second: Op, trace: Trace, order: Order) -> Explanati
     def at(step: Step) -> str:
         return line(step.source, second.source)
 
+    if second.name == NUMPY_WRITE:
+        return Explanation(
+            f"The bytes that {at(first)} uploads were changed through the NumPy array from {at(second)}, "
+            "before the host had waited for that copy.",
+            f"Record an event after {at(first)} and synchronise on it before you refill the array, or make "
+            "the copy blocking.",
+        )
     problem = f"Nothing makes {late} wait for {early} between {at(first)} and {at(second)}."
     repair = _wait_before(first, second, at(second))
     if future := next((wait for wait in own if wait.via.startswith("future")), None):
+        for wait in waits:  # a sound future, waited for with another stream current
+            is_same_call = (wait.via, wait.source) == (future.via, future.source)
+            if is_same_call and not wait.lane.is_host and order.before(first, wait):
+                return Explanation(
+                    f"{problem} The wait at {at(wait)} holds only {who(wait.lane)}.",
+                    _wait_before(replace(first, lane=wait.lane), second, at(second)),
+                )
         return Explanation(
             f"{problem} The future at {at(future)} carries no event that follows the work on {early}.",
             "Give the future `devices=[...]`, and complete it with the tensor as its value, on a stream "
@@ -34,6 +49,8 @@ def explain_race(first: Op, second: Op, trace: Trace, order: Order) -> Explanati
             "future that `then` returns.",
         )
     if stale := next((wait for wait in own if wait.mark.lane == first.lane), None):
+        if _has_handle(first) and stale.via == "work.wait":
+            return Explanation(f"{problem} The wait at {at(stale)} is for an earlier collective.", repair)
         if stale.mark.via == "event.record":
             repair = f"Wait for an event that is recorded after {at(first)} has enqueued its work."
         return Explanation(

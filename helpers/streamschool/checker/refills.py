@@ -1,13 +1,13 @@
-"""Pinned buffers that NumPy may refill too early. Its writes can't be seen, so these are only suspects."""
+"""Pinned buffers that NumPy may refill too early. Where no write was seen, they are only suspects."""
 
 from collections.abc import Iterator
 
 from streamschool.checker.order import Order
 from streamschool.checker.words import NUMPY_VIEWS, line, place
-from streamschool.trace.model import Alloc, Lane, Op, Trace, Wait
+from streamschool.trace.model import Alloc, Lane, Op, Source, Trace, Wait
 
 
-def suspect_refills(trace: Trace, order: Order) -> Iterator[str]:
+def suspect_refills(trace: Trace, order: Order, reported: set[Source | None]) -> Iterator[str]:
     """A note for each upload of a NumPy array's memory whose last upload the host has not waited for."""
     arrays: dict[int, Op] = {}  # by address, as are the uploads
     uploads: dict[int, Op] = {}
@@ -23,7 +23,8 @@ def suspect_refills(trace: Trace, order: Order) -> Iterator[str]:
         elif isinstance(step, Op) and step.kind == "copy" and not step.lane.is_host:
             for address in (a.address for a in step.accesses if a.device == "cpu" and not a.writes):
                 last, wait = uploads.get(address), last_wait.get(step.host)
-                if last and address in arrays and not (wait and order.before(last, wait)):
+                is_late = last and address in arrays and not (wait and order.before(last, wait))
+                if last and is_late and last.source not in reported:
                     yield _note(arrays[address], last, step)
                 uploads[address] = step
 

@@ -50,10 +50,8 @@ class Report:
         ops = self.ops()
         streams = {op.lane for op in ops if not op.lane.is_host}
         caveat = ", but not everything could be checked" if self.unseen else ""
-        return (
-            f"{_count(len(self.findings), 'finding').capitalize()} in {_count(len(ops), 'operator')} on "
-            f"{_count(len(streams), 'stream')}{caveat} ({self.trace.label})."
-        )
+        extent = f" in {_count(len(ops), 'operator')} on {_count(len(streams), 'stream')}" if ops else ""
+        return f"{_count(len(self.findings), 'finding').capitalize()}{extent}{caveat} ({self.trace.label})."
 
     @property
     def notes(self) -> dict[str, list[str]]:

@@ -1,13 +1,15 @@
 """Check a whole script, alone or as the processes of a torchrun job."""
 
 import json
+import linecache
 import os
-import runpy
 import sys
+import threading
 import traceback
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TextIO
 
 import torch
@@ -15,12 +17,16 @@ import torch.distributed as dist
 
 from streamschool.checker.analysis import analyse, observing
 from streamschool.virtual import virtual_gpus
+from streamschool.virtual.errors import hide_own_frames
 
 CLEAN, FINDINGS, NO_SCRIPT, SCRIPT_FAILED = range(4)
 
 
 def check_script(script: str, args: list[str], *, as_json: bool = False) -> int:
-    """Run `script` as `python script args` would, print its report, and return the exit code."""
+    """Run `script` as `python script args` would, print its report, and return the exit code.
+
+    The script takes over this process, which should exit afterwards.
+    """
     if not Path(script).is_file():
         print(f"streamschool check: there is no file {script!r}", file=sys.stderr)
         return NO_SCRIPT
@@ -29,8 +35,16 @@ def check_script(script: str, args: list[str], *, as_json: bool = False) -> int:
     sys.argv = [script, *args]
     sys.path.insert(0, str(Path(script).resolve().parent))
     say = partial(print, file=_reserve_stdout() if as_json else sys.stdout, flush=True)
-    with _a_gpu_for_each_rank() if in_job else nullcontext(), observing() as trace:
-        trace.result, error = _run(script)  # its globals stay alive, so the end of the script frees nothing
+    trace = error = None
+    try:
+        with _a_gpu_for_each_rank() if in_job else nullcontext(), observing() as trace:
+            trace.result, error = _run(script)  # its globals stay alive, so its end frees nothing
+            if not error:
+                _finish_threads()
+    except RuntimeError as late:  # from work that the script left queued
+        if trace is None:
+            raise
+        error = error or _show(late, script)
     if error:
         trace.unseen.append(f"The rest of the script, which failed with {error}")
     report = analyse(trace)
@@ -51,16 +65,32 @@ def _a_gpu_for_each_rank() -> AbstractContextManager[object]:
 
 def _run(script: str) -> tuple[object, str | None]:
     """What keeps the script's variables alive, and its error if it failed."""
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__ = os.path.abspath(script)
     try:
-        return runpy.run_path(script, run_name="__main__"), None
+        code = compile(Path(script).read_bytes(), script, "exec")
+        linecache.getlines(script)  # now, because it may change directory
+        exec(code, vars(main))
     except SystemExit as stop:
         return stop, f"sys.exit({stop.code!r})" if stop.code else None
     except Exception as error:
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_code.co_filename != script:
-            frames = frames.tb_next
-        traceback.print_exception(type(error), error, frames)
-        return error, f"{type(error).__name__}: {error}"
+        return error, _show(error, script)
+    return main, None
+
+
+def _finish_threads() -> None:
+    """Do what Python does when a script ends: stop the thread pools, and wait for all but daemon threads."""
+    threading._shutdown()  # type: ignore[attr-defined]
+
+
+def _show(error: Exception, script: str) -> str:
+    """Print its traceback from the script's first frame on, and return its last line."""
+    hide_own_frames(error)
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename != script:
+        frames = frames.tb_next
+    traceback.print_exception(type(error), error, frames)
+    return f"{type(error).__name__}: {error}"
 
 
 def _reserve_stdout() -> TextIO:

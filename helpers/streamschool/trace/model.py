@@ -17,6 +17,8 @@ from typing import Any, Literal, NamedTuple
 
 # What pictures and reports call the operators and waits whose own names would puzzle a reader.
 PLAINER = {"_local_scalar_dense": "item", "_to_copy": "copy", "blocking copy": "copy"}
+# A host operator that stands for a write through a NumPy array. Its source is the line that made the array.
+NUMPY_WRITE = "NumPy"
 
 
 class Lane(NamedTuple):

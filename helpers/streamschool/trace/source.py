@@ -9,7 +9,8 @@ from types import CodeType, FrameType
 from streamschool.ranks.cells import display_name
 from streamschool.trace.model import Source
 
-_MACHINERY = frozenset({"torch", "streamschool", "IPython", "ipykernel", *sys.stdlib_module_names})
+_LIBRARIES = {"torch", "numpy", "typing_extensions"}  # the last wraps torch's deprecated functions
+_MACHINERY = frozenset({*_LIBRARIES, "streamschool", "IPython", "ipykernel", *sys.stdlib_module_names})
 _PLAIN_NAMES = frozenset({"s", "self", "stream", "other"})
 
 # By id, because hashing a code object is slow. Each entry holds its code, so that the id stays taken.
@@ -29,7 +30,7 @@ def source_at(file: str, line: int) -> Source:
 
 
 def user_source(frame: FrameType | None = None) -> Source | None:
-    """The innermost running line outside torch, this package and the standard library.
+    """The innermost running line outside torch, NumPy, this package and the standard library.
 
     A module of this package whose lines should count as the user's sets `__traced__ = True`.
     """

@@ -16,7 +16,7 @@ import torch
 
 from streamschool.internals.indexed_cpu import tensor_at, with_flags_of
 from streamschool.internals.modes import plain_torch
-from streamschool.trace.model import Access
+from streamschool.trace.model import Access, Source
 from streamschool.trace.operators import access
 from streamschool.virtual.blocks import Block
 
@@ -112,6 +112,8 @@ class HostBuffer:
     address: int
     pinned: bool = False
     in_collective: bool = False  # a worker thread has been given it
+    downloaded: bool = False  # a stream has been asked to write to it
+    array_from: Source | None = None  # the line that gave it to NumPy
 
 
 _host_addresses = itertools.count(1 << 60, 1 << 40)

@@ -11,6 +11,7 @@ from streamschool.virtual.buffers import (
     HostBuffer,
     check_overlap,
     device_of,
+    host_buffer,
     is_dense,
     is_pinned,
     raw,
@@ -38,6 +39,8 @@ def copy(machine: Machine, target: torch.Tensor, source: torch.Tensor, non_block
     def launch(read: torch.Tensor, touched: Sequence[Touch] = ((source, False), (target, True))) -> Task:
         return machine.launch(stream, name, "copy", duration, partial(written.copy_, read), touched)
 
+    if into is None:
+        host_buffer(target).downloaded = True
     if into == out_of:
         check_overlap(target, source)
         launch(read)
@@ -46,7 +49,13 @@ def copy(machine: Machine, target: torch.Tensor, source: torch.Tensor, non_block
         machine.order(other, stream, "copy")
         launch(read)
         machine.order(stream, other, "copy")
-    elif non_blocking and (_is_direct(source, target) if out_of is None else _is_direct(target, source)):
+    elif non_blocking and out_of is None and _is_direct(source, target):
+        if machine.tracer and host_buffer(source).array_from:
+            machine.tracer.add_array_writes(machine.host, host_buffer(source))
+            machine.tracer.arrays.add(launch(read), source)
+        else:
+            launch(read)
+    elif non_blocking and into is None and _is_direct(target, source):
         launch(read)
     elif non_blocking and out_of is None:  # the driver stages it before the call returns
         touch_on_host(machine, name, [(source, False)])
@@ -72,5 +81,8 @@ def touch_on_host(machine: Machine, name: str, touched: Sequence[Touch]) -> None
         for tensor, writes in touched
         if isinstance(tag := tag_of(tensor), HostBuffer) and (tag.pinned or tag.in_collective)
     ]
+    for tensor, writes in shared:
+        if writes and machine.tracer:
+            machine.tracer.arrays.forget(host_buffer(tensor))
     if shared:
         machine.launch(machine.host, name, "compute", costs.CALL, None, shared)

@@ -1,4 +1,23 @@
-"""Errors that only virtual GPUs raise."""
+"""Errors that only virtual GPUs raise, and how any error from them is shown."""
+
+from itertools import pairwise
+
+_OWN_MODULES = ("streamschool.virtual", "streamschool.internals", "torch._ops")  # which they call
+_TORCH_ERRORS = (RuntimeError, TypeError, ValueError, IndexError)
+
+
+def hide_own_frames(error: BaseException) -> None:
+    """Shorten its traceback to what a real GPU would show. An error of a kind that torch does not raise
+    may be a fault of the simulation, and keeps every frame."""
+    if isinstance(error, _TORCH_ERRORS):
+        kept, entry = [], error.__traceback__
+        while entry:
+            if not str(entry.tb_frame.f_globals.get("__name__")).startswith(_OWN_MODULES):
+                kept.append(entry)
+            entry = entry.tb_next
+        for outer, inner in pairwise([*kept, None]):
+            outer.tb_next = inner  # type: ignore[union-attr]
+        error.__traceback__ = kept[0] if kept else None
 
 
 class NotModelledError(NotImplementedError):

@@ -208,11 +208,15 @@ class Machine:
             self.memory.collect()
             host = self.context.host
             wait = Task(timeline, via, user_source(), host.time, awaits=mark)
+            if self.tracer and timeline is host:
+                self.tracer.add_array_writes(host)
             if self.tracer and self.tracer.knows(mark):
                 self.tracer.add(Wait, wait, host, via=via, mark=mark.step)
             self.schedule.submit(wait)
             if timeline is host:
                 self._block(wait)
+                if self.tracer:
+                    self.tracer.arrays.forget_ended()
             self.schedule.advance(host.time)
 
     def _block(self, wait: Task) -> None:
@@ -280,7 +284,8 @@ class Machine:
         if self.schedule.fault:
             task, error = self.schedule.fault
             self.fault_reported = True
-            raise torch.AcceleratorError(f"CUDA error: device-side assert in {task}: {error}") from error
+            message = f"CUDA error: device-side assert in {task}: {error}"
+            raise torch.AcceleratorError(message) from error.with_traceback(None)
 
 
 _active: list[Machine] = []

@@ -1,6 +1,8 @@
 """Device memory: the caching allocators, and the tensors that are made from their blocks."""
 
 import gc
+import os
+import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from dataclasses import dataclass
@@ -40,6 +42,22 @@ __all__ = ["DeviceMemory", "buffer_of", "device_of", "pinned", "raw"]
 
 T = TypeVar("T")
 
+_IGNORED_SETTINGS = (
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "PYTORCH_NO_CUDA_MEMORY_CACHING",
+    "CUDA_LAUNCH_BLOCKING",
+)
+
+
+def _warn_of_settings() -> None:
+    for name in _IGNORED_SETTINGS:
+        if os.environ.get(name, "") not in ("", "0"):
+            warnings.warn(
+                f"virtual GPUs ignore {name}={os.environ[name]}, and behave as CUDA does without it",
+                stacklevel=1,
+            )
+
 
 @dataclass(slots=True)
 class _Event:
@@ -62,6 +80,8 @@ class _Driver:
         self.next_address = (0x70 + device) << 40
 
     def malloc(self, nbytes: int) -> int:
+        if not self.memory.segments:  # not sooner, because a script may set them itself
+            _warn_of_settings()
         address = self.next_address
         self.memory.segments[address] = SegmentBytes(nbytes)
         self.next_address += nbytes

@@ -77,14 +77,17 @@ def rehearse(name: str, call: Callable[[list[torch.Tensor]], Any], layouts: Sequ
     """Errors of shape and type are raised here, at the launch, as on CUDA."""
     state = torch.get_rng_state()
     try:
-        try:
-            given = [_stand_in(layout, 0) for layout in layouts]
-            result = call(given)
-        except (RuntimeError, ValueError, IndexError):  # zeros are good indices but bad divisors
-            given = [_stand_in(layout, 1) for layout in layouts]
-            result = call(given)
+        for value in 0, 1:  # zeros are good indices but bad divisors
+            given = [_stand_in(layout, value) for layout in layouts]
+            try:
+                result = call(given)
+                break
+            except (RuntimeError, ValueError, IndexError):
+                if value:
+                    raise
     except NotImplementedError as error:
-        raise NotModelledError(f"{name} on these inputs, for which torch has no CPU kernel") from error
+        what = f"{name} on these inputs, for which torch has no CPU kernel"
+        raise NotModelledError(what) from error.with_traceback(None)
     finally:
         torch.set_rng_state(state)
     return outcome_of(name, result, layouts, given)

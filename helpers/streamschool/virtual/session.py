@@ -14,6 +14,7 @@ from streamschool.virtual import distributed, futures
 from streamschool.virtual.autocast import autocast_on_demand
 from streamschool.virtual.backward import backward_patches
 from streamschool.virtual.buffers import MAX_DEVICES
+from streamschool.virtual.errors import hide_own_frames
 from streamschool.virtual.event_queues import Policy, QueuePerStream
 from streamschool.virtual.host import host_patches, intercepting, pristine_imports
 from streamschool.virtual.machine import Machine, activated, current_machine, is_active
@@ -97,7 +98,8 @@ def _settling(machine: Machine) -> Iterator[None]:
     """Let the block's work end. After an exception, other processes are not waited for."""
     try:
         yield
-    except BaseException:
+    except BaseException as error:
+        hide_own_frames(error)
         machine.settle(peers=False)
         raise
     workers_of(machine).run_all()
@@ -121,4 +123,7 @@ def recording(log: Log) -> Iterator[None]:
         patched([(machine, "tracer", tracer), (machine.schedule, "on_end", tracer.on_end)]),
         _settling(machine),
     ):
-        yield
+        try:
+            yield
+        finally:
+            tracer.add_array_writes(machine.host)

@@ -8,17 +8,19 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from streamschool.internals.modes import default_device_for, describe_tensor, parse_to
+from streamschool.trace.source import user_source
 from streamschool.virtual.buffers import (
     CUDA_DEVICES,
     FIRST_INDEX,
     HIDDEN_DEVICES,
     access_of,
     buffer_of,
+    host_buffer,
     is_pinned,
     pinned,
 )
 from streamschool.virtual.copies import touch_on_host
-from streamschool.virtual.errors import NotModelledError
+from streamschool.virtual.errors import NotModelledError, hide_own_frames
 from streamschool.virtual.machine import current_machine, is_active
 from streamschool.virtual.streams import timeline_of
 
@@ -32,11 +34,15 @@ class TensorMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if not is_active():
             return func(*args, **kwargs)
-        if handler := _HANDLERS.get(func):
-            return handler(func, *args, **kwargs)
-        if kwargs or default_device_for(func):
-            return _placed(func, *args, **kwargs)
-        return func(*args)
+        try:
+            if handler := _HANDLERS.get(func):
+                return handler(func, *args, **kwargs)
+            if kwargs or default_device_for(func):
+                return _placed(func, *args, **kwargs)
+            return func(*args)
+        except Exception as error:
+            hide_own_frames(error)
+            raise
 
 
 def hide(device: Any) -> Any:
@@ -115,6 +121,7 @@ def _is_pinned(func: Any, tensor: Tensor, device: Any = None) -> bool:
 def _without_virtual_items(data: Any) -> Any:
     if not isinstance(data, (list, tuple)) or set(map(type, data)) <= {int, float}:
         return data
+    touch_on_host(current_machine(), "tensor", [(item, False) for item in data if isinstance(item, Tensor)])
     return [
         item.detach().cpu() if isinstance(item, Tensor) else _without_virtual_items(item) for item in data
     ]
@@ -235,8 +242,10 @@ def _read(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         result = func(tensor, *args, **kwargs)
         machine = current_machine()
         touch_on_host(machine, func.__name__.strip("_"), [(tensor, False)])
-        if machine.tracer and func is not Tensor.tolist and is_pinned(tensor):
-            machine.tracer.log.unseen("later reads and writes of pinned memory through a NumPy array")
+        if func is not Tensor.tolist and is_pinned(tensor):
+            host_buffer(tensor).array_from = user_source()
+            if machine.tracer:
+                machine.tracer.log.unseen("later reads and writes of pinned memory through a NumPy array")
         return result
     if func is not Tensor.tolist and not kwargs.get("force"):
         raise TypeError(

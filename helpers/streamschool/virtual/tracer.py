@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from typing import Any, cast
 
 from streamschool.trace.log import HOST, Log
-from streamschool.trace.model import Access, Alloc, Free, Lane, Memory, Op, Source, Step, Wait
+from streamschool.trace.model import NUMPY_WRITE, Access, Alloc, Free, Lane, Memory, Op, Source, Step, Wait
 from streamschool.trace.operators import Touch
 from streamschool.virtual.allocator import CachingAllocator
+from streamschool.virtual.arrays import ArrayWatch
 from streamschool.virtual.blocks import Block
-from streamschool.virtual.buffers import CUDA_NAMES, access_of
+from streamschool.virtual.buffers import CUDA_NAMES, HostBuffer, access_of
 from streamschool.virtual.schedule import Task, Timeline
 
 
@@ -16,6 +17,8 @@ class Tracer:
     def __init__(self, log: Log, host: Timeline) -> None:
         self.log = log
         self.origin = host.time
+        self.arrays = ArrayWatch()
+        self._host = host
         self._lanes = {host: HOST}
         self._blocks: dict[Block, Alloc] = {}
         self._accesses: dict[tuple[Access, ...], tuple[Access, ...]] = {}
@@ -38,6 +41,14 @@ class Tracer:
         self.log.add(task.step)
         if step_type in (Op, Wait):
             self._ahead.add(lane)
+
+    def add_array_writes(self, host: Timeline, buffer: HostBuffer | None = None) -> None:
+        """What NumPy has written under uploads (of `buffer`). Call it before the host waits or uploads."""
+        now = host.time - self.origin
+        for source, access in self.arrays.writes(buffer) if host is self._host else ():
+            op = Op(lane=HOST, host=HOST, source=source, issued=now, name=NUMPY_WRITE, kind="compute")
+            op.accesses, op.start, op.end = (access,), now, now
+            self.log.add(op)
 
     def accesses(self, touched: Iterable[Touch]) -> tuple[Access, ...]:
         """A loop repeats its accesses, so equal ones are kept once."""
