@@ -29,6 +29,8 @@ def all_gather_many(
         # Inference mode: no autograd, and outputs that were made in that mode are writable too.
         with channel.closed_on_failure(), torch.inference_mode():
             gather_agreed(arguments, group, channel)
+        if out is not None:  # most routes write behind autograd's back
+            torch.autograd.graph.increment_version(arguments.outputs)
     return arguments.outputs
 
 

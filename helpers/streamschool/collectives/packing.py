@@ -43,7 +43,6 @@ class Pack:
                 target = address + rank * size
                 HOST_MEMORY[target : target + size] = HOST_MEMORY[source : source + size]
                 source += size
-        torch.autograd.graph.increment_version(tensors)  # as torch's own copy does
 
 
 class Plan(NamedTuple):
