@@ -142,3 +142,13 @@ def test_subclasses_work_with_and_without_a_dispatcher_of_their_own():
         for tensor in tensors:
             tensor.data.neg()
     assert names(trace) == ["neg"] * 4
+
+
+def test_a_watched_future_keeps_its_value_and_its_error():
+    good, bad = torch.futures.Future(), torch.futures.Future()
+    with observed():
+        good.set_result(7)
+        bad.set_exception(KeyError("lost"))
+        assert (good.value(), good.value(), good.wait()) == (7, 7, 7)
+        with pytest.raises(KeyError, match="lost"):
+            bad.value()

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 
 import pytest
 import torch
@@ -195,3 +196,24 @@ def test_a_deterministic_empty_is_a_write():
         assert [finding.kind for finding in check(program).findings] == ["race"]
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("reader", ["callback", "polling loop"])
+def test_reading_a_future_that_another_thread_is_inside_does_not_deadlock(reader):
+    def program():
+        x, totals = torch.ones(4, device="cuda"), []
+        for _ in range(300):
+            fut = dist.all_reduce(x.clone(), async_op=True).get_future()
+            if reader == "callback":
+                child = fut.then(lambda fut: [fut.value() for _ in range(20)].pop())
+                fut.wait()
+                fut = child
+            else:
+                while not fut.done():
+                    time.sleep(0)
+                fut.value()
+            totals.append(fut.wait()[0].sum())
+        return torch.stack(totals).unique().tolist()
+
+    with Ranks(2, "cuda", "gloo", timeout=20) as ranks:
+        assert ranks.run(lambda rank, world_size: check(program).result) == [[8], [8]]

@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, wraps
 from typing import Any
 from unittest.mock import patch
@@ -18,6 +18,10 @@ from streamschool.trace.cuda.signals import Call
 from streamschool.trace.log import HOST
 
 Original = Callable[..., Any]
+
+# A future's `wait` holds its mutex while the CUDA callbacks need the GIL, and `value` holds the GIL while it
+# needs that mutex. Two threads would deadlock, so they take turns.
+_inside_a_future = threading.RLock()
 
 
 @contextmanager
@@ -36,7 +40,8 @@ def wrapped(observer: Observer) -> Iterator[None]:
         (Work, "wait", _wait_for_work),
         (Work, "is_completed", _poll),
         (Work, "get_future", _get_future),
-        (future, "wait", _wait_for_future),
+        (future, "wait", partial(_wait_for_future, is_done=future.done)),
+        (future, "value", partial(_value, is_done=future.done, complete=future.set_result)),
         (future, "done", _poll),
         (future, "set_result", _set_result),
         (future, "then", _attach),
@@ -176,8 +181,22 @@ def _get_future(observer: Observer, original: Original, work: Work) -> Any:
     return future
 
 
-def _wait_for_future(observer: Observer, original: Original, future: Any) -> Any:
-    with _within(observer, "future.wait"):
+def _value(
+    observer: Observer, original: Original, future: Any, *, is_done: Original, complete: Original
+) -> Any:
+    # `done` is true while the completing thread still has the mutex. A second completion, which can only
+    # fail, is the one way to wait for that mutex without the GIL and without touching a stream.
+    if is_done(future):
+        with suppress(RuntimeError):
+            complete(future, None)
+    with _inside_a_future:
+        return original(future)
+
+
+def _wait_for_future(observer: Observer, original: Original, future: Any, *, is_done: Original) -> Any:
+    while not is_done(future):  # without the lock, which whoever completes the future may need
+        time.sleep(1e-4)
+    with _inside_a_future, _within(observer, "future.wait"):
         result = original(future)
     _join(observer, future, "future.wait")
     return result
