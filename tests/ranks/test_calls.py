@@ -3,6 +3,7 @@
 import psutil
 import pytest
 import torch
+from jupyter_client.manager import run_kernel
 
 from streamschool import RankError, Ranks
 
@@ -211,3 +212,9 @@ def test_fresh_ranks_get_cuda_after_the_server_has_loaded_the_compiler():
     for _ in range(2):
         with Ranks(1, "cuda") as ranks:
             assert ranks.run(step) == [0]
+
+
+def test_a_notebook_that_only_checks_starts_no_server():
+    code = "import psutil, streamschool; streamschool.check(print); assert not psutil.Process().children()"
+    with run_kernel() as kernel:
+        assert kernel.execute_interactive(code, timeout=120)["content"]["status"] == "ok"

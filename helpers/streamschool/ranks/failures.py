@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from typing import Any, Literal, NamedTuple, NoReturn
 
+from streamschool.cells import shorten_paths
 from streamschool.ranks import wire
-from streamschool.ranks.cells import shorten_paths
 from streamschool.ranks.channel import receive
 from streamschool.ranks.collectives_log import Log
 from streamschool.ranks.divergence import first_divergence, name_ranks

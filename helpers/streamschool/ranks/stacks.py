@@ -7,7 +7,7 @@ import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
 
-from streamschool.ranks.cells import shorten_paths
+from streamschool.cells import shorten_paths
 
 STACK_SIGNAL = signal.SIGUSR2
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 
-from streamschool.ranks.cells import display_name
+from streamschool.cells import display_name
 from streamschool.trace.model import Source
 
 _LIBRARIES = {"torch", "numpy", "typing_extensions"}  # the last wraps torch's deprecated functions
