@@ -71,36 +71,24 @@ class Tracer:
         self, step_type: Any, block: Block, stream: Timeline, host: Timeline, source: Source | None
     ) -> None:
         """An `Alloc`, `RecordStream` or `Free`. An older block gets an `Alloc` outside the steps."""
-        now, issuer = host.time - self.origin, self.lane(host)
+        now = host.time - self.origin
+        moment: dict[str, Any] = {"host": self.lane(host), "issued": now, "start": now, "end": now}
         alloc = self._blocks.get(block)
         if alloc is None:
             owner = self.lane(cast(Timeline, block.stream))
             alloc = self._blocks[block] = Alloc(
                 lane=owner,
-                host=issuer,
                 source=None,
-                issued=now,
-                start=now,
-                end=now,
                 device=owner.device,
                 address=block.address,
                 nbytes=block.size,
+                **moment,
             )
         if step_type is Alloc:
             alloc.source = source
             self.log.add(alloc)
             return
-        self.log.add(
-            step_type(
-                lane=self.lane(stream),
-                host=issuer,
-                source=source,
-                issued=now,
-                start=now,
-                end=now,
-                block=alloc,
-            )
-        )
+        self.log.add(step_type(lane=self.lane(stream), source=source, block=alloc, **moment))
         if step_type is Free:
             del self._blocks[block]
 
