@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from streamschool.collectives import links
-from streamschool.collectives.memory import memory_of
+from streamschool.host_memory import memory_of
 from streamschool.internals.gather import timeout_of
 
 _PIECE_BYTES = 2**18  # small enough to stay in a core's cache

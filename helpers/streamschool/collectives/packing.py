@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from streamschool.collectives.arguments import Signature, sizes_in_bytes
-from streamschool.collectives.memory import HOST_MEMORY
+from streamschool.host_memory import HOST_MEMORY
 
 _FEW_RANKS = 4  # up to here, a plain copy for each rank costs less than torch's overhead for one tensor
 

@@ -9,6 +9,7 @@ import struct
 import weakref
 from typing import Any
 
+from streamschool.host_memory import memory_of
 from streamschool.ranks.wire import Parcel
 
 _LENGTH = struct.Struct("Q")
@@ -33,11 +34,11 @@ def send(channel: socket.socket, kind: str, parcel: Parcel, map_large: bool = Fa
     for storage, (_, mapped) in zip(parcel.storages, storages, strict=True):
         if mapped:
             with open(os.memfd_create("streamschool"), "wb") as file:
-                file.write(bytes_of(storage))
+                file.write(memory_of(storage))
                 file.flush()
                 socket.send_fds(channel, [b"m"], [file.fileno()])
         else:
-            channel.sendall(bytes_of(storage))
+            channel.sendall(memory_of(storage))
     for buffer in parcel.buffers:
         channel.sendall(buffer)
 
@@ -50,16 +51,11 @@ def receive(channel: socket.socket) -> tuple[str, Parcel]:
     return kind, Parcel(pickled, storages, [_fill(channel, bytearray(size)) for size in buffers], *notes)
 
 
-def bytes_of(storage: Any) -> Any:
-    # Tensor.numpy() would do, but it leaves the storage unable to resize.
-    return (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
-
-
 def _copy(channel: socket.socket, size: int) -> Any:
     import torch
 
     storage = torch.UntypedStorage(size)
-    _fill(channel, bytes_of(storage))
+    _fill(channel, memory_of(storage))
     return storage
 
 
@@ -80,7 +76,7 @@ def _map(channel: socket.socket, size: int) -> Any:
 
 
 def _fill(channel: socket.socket, buffer: Any) -> Any:
-    rest = memoryview(buffer).cast("B") if len(buffer) else memoryview(b"")
+    rest = memoryview(buffer)
     while rest:
         count = channel.recv_into(rest)
         if not count:

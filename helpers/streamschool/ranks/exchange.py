@@ -6,14 +6,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from streamschool.host_memory import memory_of
 from streamschool.ranks import wire
-from streamschool.ranks.channel import bytes_of
 
 
 def gather_values(value: Any, classes: Sequence[type], group: dist.ProcessGroup) -> list[Any]:
     """Every rank's value, in rank order. Only data travels: each process has the cells' classes itself."""
     parcel, _ = wire.pack(value, classes, code_allowed=False)
-    parcel.storages = [bytes(bytes_of(storage)) for storage in parcel.storages]
+    parcel.storages = [bytes(memory_of(storage)) for storage in parcel.storages]
     parcel.buffers = [bytearray(buffer) for buffer in parcel.buffers]
     parcels: list[Any] = [None] * group.size()
     dist.all_gather_object(parcels, parcel, group)
@@ -24,5 +24,5 @@ def gather_values(value: Any, classes: Sequence[type], group: dist.ProcessGroup)
 
 def _storage_of(data: bytes) -> torch.UntypedStorage:
     storage = torch.UntypedStorage(len(data))
-    bytes_of(storage).raw = data
+    memory_of(storage)[:] = data
     return storage

@@ -10,7 +10,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from streamschool.ranks.plan import Placement, Plan
+from streamschool.ranks.plan import Placement, Plan, default_backend
 from streamschool.ranks.store import EagerStore, open_store
 
 # Each call has a deadline in the kernel, which explains a hang better than a backend's own timeout does.
@@ -23,7 +23,7 @@ def joined(plan: Plan) -> Iterator[tuple[Placement, torch.device]]:
     kind = plan.device
     if kind == "auto":
         kind = "cuda" if plan.backend == "nccl" or torch.cuda.is_available() else "cpu"
-    backend = plan.backend or ("gloo" if kind == "cpu" else "nccl")
+    backend = plan.backend or default_backend(kind)
     # The flight recorder is read whole after every call. A GPU's host runs far ahead, and needs more of it.
     os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "256" if kind == "cuda" else "64")
     if kind == "virtual":

@@ -12,7 +12,7 @@ from streamschool.ranks import wire
 from streamschool.ranks.failures import Call
 from streamschool.ranks.group import Group
 from streamschool.ranks.job import current_job
-from streamschool.ranks.plan import Placement, Plan, job_store_file, rank_defaults
+from streamschool.ranks.plan import Placement, Plan, default_backend, job_store_file, rank_defaults
 from streamschool.ranks.process import RankProcess, server_for
 
 MAX_WORLD_SIZE = 64
@@ -83,7 +83,7 @@ class Ranks:
 
     @property
     def backend(self) -> str:
-        return self._backend or ("gloo" if self.device == "cpu" else "nccl")
+        return self._backend or default_backend(self.device)
 
     @property
     def shares_card(self) -> bool:

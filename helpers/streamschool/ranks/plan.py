@@ -53,3 +53,7 @@ def job_store_file(job: Job) -> str | None:
             "empty directory that every node can write to, as the scripts in launchers/ do."
         )
     return str(Path(os.environ[RENDEZVOUS], "store"))
+
+
+def default_backend(device: str) -> str:
+    return "gloo" if device == "cpu" else "nccl"
