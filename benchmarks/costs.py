@@ -65,7 +65,7 @@ def pinning() -> Step:
 
 def additions() -> Step:
     x = torch.zeros(2**25, device="cuda")
-    return lambda: [x.add_(1) for _ in range(8)]
+    return lambda: [(x + 1).shape for _ in range(8)]
 
 
 def products(dtype: torch.dtype, checks: bool = False) -> Step:
@@ -103,9 +103,8 @@ def convolutions() -> Step:
 
 FITTED: dict[str, Callable[[], Step]] = {
     "256 small copies": small_copies,
-    "100 additions, each read with `.item()`": reads,
+    "The same as a CUDA graph": partial(graphed, small_copies),
     "A training step of 40 small layers": partial(layers, 40, 64, 32),
-    "The same as a CUDA graph": partial(graphed, partial(layers, 40, 64, 32)),
     "Eight additions to 128 MiB": additions,
     "Six products of 3,072 x 3,072 in float32": partial(products, torch.float32),
     "The same in bfloat16": partial(products, torch.bfloat16),
@@ -114,6 +113,8 @@ FITTED: dict[str, Callable[[], Step]] = {
     "Pinning 64 MiB": pinning,
 }
 HELD_OUT: dict[str, Callable[[], Step]] = {
+    "The step of 40 small layers as a CUDA graph": partial(graphed, partial(layers, 40, 64, 32)),
+    "100 additions, each read with `.item()`": reads,
     "The bfloat16 products, with `isnan().any()` after each": partial(products, torch.bfloat16, True),
     "A pageable upload of 8 MiB": partial(upload, 8, False),
     "Five operators on each of 128 small tensors": small_updates,

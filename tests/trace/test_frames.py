@@ -1,4 +1,5 @@
 import operator
+import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -142,3 +143,10 @@ def test_generated_code_without_a_module_belongs_to_its_caller():
     assert generated() is Origin.OWN
     with ThreadPoolExecutor() as pool:
         assert pool.submit(generated).result() is Origin.MACHINERY
+
+
+def test_what_a_kernels_threads_run_is_a_library_wherever_it_is_installed(tmp_path):
+    (tmp_path / "tornado").mkdir()
+    (file := tmp_path / "tornado/__init__.py").touch()
+    code = f"from streamschool.trace.frames import origin_of; print(origin_of({str(file)!r}).name)"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True) == "LIBRARY\n"

@@ -15,8 +15,8 @@ from torch.utils.data import Dataset, get_worker_info
 from streamschool.internals.sleep import busy
 from streamschool.virtual.machine.machine import current_machine, is_active
 
-BATCH, SIDE, TENSORS = 32, 512, 128
-LOAD_MS, FORWARD_MS, BACKWARD_MS = 3, 1.5, 3
+BATCH, SIDE, TENSORS = 32, 512, 256
+LOAD_MS, FORWARD_MS, BACKWARD_MS = 6, 3, 6
 
 # Silence the profiler's notices, in ranks too, which import this module for its props.
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
@@ -43,16 +43,23 @@ class Images(Dataset):
 class Model(nn.Module):
     """A linear model with many small parameters, whose passes keep the GPU as busy as a large one's would.
 
+    `weights` and their gradients are views of one parameter, so that autograd costs the host little.
     On ranks, backward ends with an all-reduce that averages the gradients.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.weights = [nn.Parameter(part.clone()) for part in torch.zeros(TENSORS, 4, device="cuda")]
-        self.registered = nn.ParameterList(self.weights)
+        self.flat = nn.Parameter(torch.zeros(SIDE, device="cuda"))
+        self.flat.grad = gradients = torch.zeros_like(self.flat)
+        self.weights = list(self.flat.detach().chunk(TENSORS))
+        for weight, gradient in zip(self.weights, gradients.chunk(TENSORS), strict=True):
+            weight.grad = gradient
+
+    def zero_grad(self, set_to_none: bool = False) -> None:
+        super().zero_grad(set_to_none=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        size, weights = images.shape[-1] / SIDE, torch.cat([*self.weights])
+        size, weights = images.shape[-1] / SIDE, self.flat.view(-1)
 
         def backward(gradient: Tensor) -> Tensor:
             busy(BACKWARD_MS * size)

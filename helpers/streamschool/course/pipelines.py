@@ -1,5 +1,6 @@
 """Lesson 13's props: a model in stages whose passes have a known cost, and a training step to watch."""
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate
@@ -22,6 +23,9 @@ from streamschool.virtual.distributed import nccl
 SHAPE = (2, 8)  # of a microbatch, and of every message
 SLOT_MS = 100  # a forward pass takes one slot, and a backward pass two
 STORED_BYTES = 1 << 20  # what a forward pass keeps for its backward pass
+
+# Each new group would print a long warning, whose content the lesson explains.
+os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "false")
 
 # Runs one step, given this rank's layers, the whole batch, its targets and the number of microbatches.
 TrainingStep = Callable[["Layers", Tensor, Tensor, int], object]

@@ -29,6 +29,9 @@ class Origin(IntEnum):
 
 _PACKAGES = dict.fromkeys(["torch", "numpy", "typing_extensions"], Origin.TORCH)
 _PACKAGES |= dict.fromkeys(["streamschool", "IPython", "ipykernel"], Origin.MACHINERY)
+_PACKAGES |= dict.fromkeys(
+    ["jupyter_client", "tornado", "zmq"], Origin.LIBRARY
+)  # a kernel's threads run them
 _ROOTS = {  # for those that are not in site-packages
     re.sub(r"__init__\.py$", "", spec.origin): name
     for name in _PACKAGES

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from streamschool.trace.steps import Memory
@@ -29,17 +29,28 @@ class QueueEntry(NamedTuple):
 
 
 def with_delays(history: Iterable[Action]) -> list[tuple[Action, float]]:
-    """The actions that move bytes. A free that the very next one completes has the microseconds that it
-    took, and any other action infinity."""
+    """The actions that move bytes. A free that the very next one completes has the microseconds for which it
+    may have been deferred, and any other action infinity."""
     actions = [action for action in history if action["action"] in EFFECTS]
-    delays = [
-        after["time_us"] - action["time_us"]
-        if (action["action"], after["action"], action["addr"])
-        == ("free_requested", "free_completed", after["addr"])
-        else math.inf
-        for action, after in pairwise(actions)
+    return [
+        (action, _delay(action, after, then))
+        for action, after, then in zip_longest(actions, actions[1:], actions[2:])
     ]
-    return list(zip(actions, [*delays, math.inf], strict=False))
+
+
+def _delay(action: Action, after: Action | None, then: Action | None) -> float:
+    """One prompt free in a hundred takes as long as a deferred one, so time alone does not tell them apart.
+
+    A deferred free is completed by a later allocation or release, whose own entry follows at once.
+    """
+    if not after or action["action"] != "free_requested":
+        return math.inf
+    if after["action"] != "free_completed" or after["addr"] != action["addr"]:
+        return math.inf
+    if not then or then["action"] == "free_requested":
+        return 0
+    delay, calls_cuda = after["time_us"] - action["time_us"], EFFECTS[then["action"]][2]
+    return delay if calls_cuda or then["time_us"] - after["time_us"] < delay else 0
 
 
 def replay(

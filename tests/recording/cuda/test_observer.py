@@ -84,6 +84,17 @@ def test_what_cannot_be_seen_is_said():
     assert "sin" in names(trace)
 
 
+def test_compiled_code_is_a_gap_every_time_and_still_compiles_afterwards():
+    graphs = []
+    compiled = torch.compile(lambda x: x.cos(), backend=lambda graph, _: graphs.append(graph) or graph)
+    for _ in range(2):
+        with observed() as trace:
+            compiled(torch.ones(2))
+        assert "torch.compile" in trace.unseen[0] and "cos" in names(trace)
+        compiled(torch.ones(2))
+        assert len(graphs) == 1
+
+
 def halved(work):
     return work.get_future().then(lambda fut: fut.value()[0].div_(2))
 

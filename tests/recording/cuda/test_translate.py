@@ -76,11 +76,11 @@ def test_a_blocking_copy_is_over_when_it_returns():
     assert findings([copy, write(MAIN)]) == []
 
 
-def reuse(between, completed_after_us=0, release=(), owner=MAIN):
+def reuse(between, completed_after_us=0, release=(), owner=MAIN, reused_after_us=51):
     """Allocate, do `between`, free, and write the same block again."""
     notes = [signal("alloc", X), *between, signal("free", X), signal("alloc", X), write(owner)]
     freed = [action("free_requested"), action("free_completed", completed_after_us)]
-    return findings(notes, [action("alloc"), *freed, *release, action("alloc", stream=owner)])
+    return findings(notes, [action("alloc"), *freed, *release, action("alloc", reused_after_us, owner)])
 
 
 @pytest.mark.parametrize(
@@ -93,6 +93,11 @@ def reuse(between, completed_after_us=0, release=(), owner=MAIN):
 )
 def test_a_deferred_free_reveals_a_record_stream_made_in_cpp(via, completed_after_us, expected):
     assert reuse([*order(MAIN, SIDE, via), write(SIDE)], completed_after_us) == expected
+
+
+def test_a_free_that_is_merely_slow_hides_no_use_after_free():
+    between = [*order(MAIN, SIDE, "future.wait"), write(SIDE)]
+    assert reuse(between, completed_after_us=12, reused_after_us=80) == ["use-after-free"]
 
 
 def test_nccl_holds_a_tensor_until_its_work_is_waited_for():
@@ -160,8 +165,9 @@ def test_memory_is_pending_only_after_a_deferred_free():
         "alloc",
         "free_requested",
         "free_completed",
+        "alloc",
     ]
-    actions = [action(name, time) for name, time in zip(names, [0, 1, 2, 2, 3, 4, 90], strict=True)]
+    actions = [action(name, time) for name, time in zip(names, [0, 1, 2, 2, 3, 4, 90, 91], strict=True)]
     samples = replay(Memory(0.0, "cuda:0", 0, 0, 0), with_delays(actions), 0, SAME_CALL_US, 512)
     assert [(sample.allocated, sample.pending) for sample in samples[1:]] == [
         (512, 0),
@@ -169,6 +175,7 @@ def test_memory_is_pending_only_after_a_deferred_free():
         (512, 0),
         (0, 512),
         (0, 0),
+        (512, 0),
     ]
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from streamschool import Ranks
 from streamschool.virtual import H100, SLOW_GPU, using_costs, virtual_gpus
-from streamschool.virtual.machine.costs import CALL
+from streamschool.virtual.machine.costs import CALL, STAGING_BYTES
 from streamschool.virtual.machine.machine import current_machine
 
 MIB = 1 << 20
@@ -69,8 +69,10 @@ def test_a_pageable_upload_is_slow_and_holds_the_host(nbytes):
         host, gpu = times(lambda: pinned.cuda(non_blocking=True))
         assert host < 20e-6 and gpu == pytest.approx(nbytes / H100.pinned_rate, abs=20e-6)
         slow = pytest.approx(nbytes / H100.pageable_rate, abs=20e-6)
-        assert times(lambda: pageable.cuda(non_blocking=True)) == (slow, slow)
-        assert times(pageable.pin_memory)[0] == slow
+        copied = pytest.approx(nbytes / H100.host_copy_rate, abs=20e-6)
+        host, gpu = times(lambda: pageable.cuda(non_blocking=True))
+        assert host == (slow if nbytes >= STAGING_BYTES else copied) and gpu >= nbytes / H100.pageable_rate
+        assert times(pageable.pin_memory)[0] == copied
         thread = threading.Thread(target=pageable.pin_memory)
         assert times(lambda: (thread.start(), thread.join()))[0] == 0
 

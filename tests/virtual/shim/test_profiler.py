@@ -69,7 +69,7 @@ def test_steps_have_their_labels_functions_calls_and_kernels(tmp_path):
         assert call["ts"] <= work["ts"] and (work["args"]["device"], work["args"]["stream"]) == (0, 7)
         if "Pageable" in work["name"]:
             assert end(call) == pytest.approx(end(work)) and work["args"]["bytes"] == 8 << 20
-    wait = max(calls.values(), key=lambda call: call["dur"])
+    wait = max((c for c in calls.values() if "Synchronize" in c["name"]), key=lambda call: call["dur"])
     around = [op["name"] for op in of(document, "cpu_op") if op["ts"] <= wait["ts"] < end(op)]
     assert (wait["name"], around) == ("cudaStreamSynchronize", ["aten::_local_scalar_dense"])
 

@@ -62,11 +62,13 @@ def pauses(steps: Sequence[Step]) -> list[tuple[float, float, Step]]:
     calls: list[Step] = sorted([*_launches(steps), *_waits(steps)], key=lambda step: step.issued)
     starts = np.array([call.issued for call in calls])
     ends = np.maximum.accumulate([span(call)[1] if type(call) is Wait else call.issued for call in calls])
-    lengths = starts[1:] - ends[:-1]
+    # A profile may begin in a pause, with kernels that were launched before it.
+    since = np.r_[min((step.issued for step in steps), default=0.0), ends][:-1]
+    lengths = starts - since
     if not (lengths > 0).any():
         return []
     long = np.flatnonzero(lengths >= np.clip(10 * np.median(lengths[lengths > 0]), *PAUSE))
-    return [(float(ends[at]), float(starts[at + 1]), calls[at + 1]) for at in long]
+    return [(float(since[at]), float(starts[at]), calls[at]) for at in long]
 
 
 def holds(steps: Sequence[Step]) -> list[Hold]:

@@ -43,9 +43,7 @@ class Lateness:
         self.compared = 0
         for group, found in self.members.items():
             self._compare(group, found)
-
-    def waited(self, rank: int) -> float:
-        return (self.waiting[rank] & self.ranks[rank].exposed).seconds
+        self.waited = {rank: (self.waiting[rank] & ranks[rank].exposed).seconds for rank in ranks}
 
     def transfers(self, rank: int) -> float:
         """The exposed time that is known not to be waiting."""
@@ -54,8 +52,7 @@ class Lateness:
 
     def costs(self) -> dict[int, float]:
         """What each rank costs the peer that waits longest for it. Being kept waiting is not being late."""
-        worst = dict.fromkeys(self.ranks, 0.0)
-        waited = {rank: self.waited(rank) for rank in self.ranks}
+        worst, waited = dict.fromkeys(self.ranks, 0.0), self.waited
         for rank, waits in self.waits_for.items():
             for late, seconds in waits.items():
                 worst[late] = max(worst[late], min(seconds, waited[rank]))

@@ -1,7 +1,9 @@
 """What a host thread was inside at a given time: an operator, a label and a Python function."""
 
+import os
 import re
 import sys
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache
@@ -11,6 +13,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from streamschool.evidence.slow.trace_file import STEP, RawEvent, TraceFile
+from streamschool.trace.cells import display_name
 from streamschool.trace.frames import Origin, origin_of
 from streamschool.trace.steps import Phase, Site, Source, Step
 
@@ -124,6 +127,8 @@ def _source(function: str) -> Source | None:
         or origin_of(file if PureWindowsPath(file).root else f"site-packages/{file}") < Origin.LIBRARY
     ):
         return None
+    if cell := re.search(r"ipykernel_\d+/\d+\.py$", file):
+        file = display_name(os.path.join(tempfile.gettempdir(), cell[0]))
     return Source(file, int(found[2] or found[4]), f"in {found[3]}" if found[3] else "")
 
 

@@ -87,7 +87,7 @@ class ProfileExplanation(Explanation):
     def division(self, one: RankTime) -> dict[str, float]:
         """Seconds that add up to the rank's time."""
         lost = dict.fromkeys(Cause, 0.0) | one.lost
-        lost[Cause.LATE_RANK] = self.lateness.waited(one.rank) if self.culprits else 0.0
+        lost[Cause.LATE_RANK] = self.lateness.waited[one.rank] if self.culprits else 0.0
         lost[Cause.COMMUNICATION] -= lost[Cause.LATE_RANK]
         return {"computing": one.computing, **{str(cause): lost[cause] for cause in Cause}, **one.other}
 
@@ -165,7 +165,8 @@ def _causes(ranks: Mapping[int, RankTime], lateness: Lateness) -> Iterator[Loss]
                 reasons[f"{WORDS[cause].name}: {where}"] = seconds
                 lost[rank][cause], left = lost[rank][cause] - seconds, left - seconds
         reasons = {why: min(seconds, cost) for why, seconds in reasons.items() if seconds > cost / 10}
-        yield _loss(Cause.LATE_RANK, cost, ranks[rank], [rank], reasons or {"not seen in its profile": cost})
+        share = cost / ranks[max(peers, key=lambda peer: lateness.waits_for[peer].get(rank, 0))].seconds
+        yield _loss(Cause.LATE_RANK, cost, share, rank, [rank], reasons or {"not seen in its profile": cost})
     for rank in ranks if late else ():
         lost[rank][Cause.COMMUNICATION] = lateness.transfers(rank)
     for cause in Cause:
@@ -175,13 +176,15 @@ def _causes(ranks: Mapping[int, RankTime], lateness: Lateness) -> Iterator[Loss]
             places = {
                 where: part * seconds / worst.lost[cause] for where, part in worst.places[cause].items()
             }
-            yield _loss(cause, seconds, worst, hit, places)
+            yield _loss(cause, seconds, seconds / worst.seconds, worst.rank, hit, places)
 
 
-def _loss(cause: Cause, seconds: float, one: RankTime, ranks: list[int], places: dict[str, float]) -> Loss:
+def _loss(
+    cause: Cause, seconds: float, share: float, rank: int, ranks: list[int], places: dict[str, float]
+) -> Loss:
     costliest = sorted(places.items(), key=lambda item: -item[1])[:MOST_PLACES]
     shown = {where: part for where, part in costliest if part >= costliest[0][1] / 10}
-    return Loss(cause, seconds, one.rank, costliest[0][0], min(seconds / one.seconds, 1), ranks, shown)
+    return Loss(cause, seconds, rank, costliest[0][0], min(share, 1), ranks, shown)
 
 
 def _headline(found: ProfileExplanation) -> str:
@@ -208,7 +211,7 @@ def _headline(found: ProfileExplanation) -> str:
 def _paragraphs(
     number: int, loss: Loss, ranks: Mapping[int, RankTime], found: ProfileExplanation
 ) -> list[Part]:
-    one, words, waited = ranks[loss.rank], WORDS[loss.cause], found.lateness.waited(loss.rank)
+    one, words, waited = ranks[loss.rank], WORDS[loss.cause], found.lateness.waited[loss.rank]
     title = words.name.capitalize()
     if loss.cause is Cause.LATE_RANK:
         title = f"Rank {loss.rank} is late"

@@ -219,7 +219,7 @@ class Observer(OperatorMode):
         self.log.unseen(what)
 
     def ignore_compile_internals(self) -> bool:  # type: ignore[override]
-        """Asked when code under `torch.compile` is about to run."""
+        """Asked at a compiled function's first call, if the compiler was imported during the recording."""
         self.log.unseen(COMPILE_GAP)
         return False
 

@@ -14,6 +14,7 @@ from torch.distributed import Work
 
 from streamschool.internals import gpu_trace
 from streamschool.internals.autograd_engine import in_backward
+from streamschool.internals.compiler import COMPILE_GAP, eager_patches
 from streamschool.internals.futures import COLLECT_ALL, NativeFuture
 from streamschool.internals.host_access import export, program_that_calls, raw_readers, watched
 from streamschool.internals.modes import modes_are_bypassed
@@ -81,6 +82,7 @@ def wrappers(observer: Observer) -> list[Patch]:
         return found
 
     patches.append((torch.Tensor, "__cuda_array_interface__", property(array_interface)))
+    patches += eager_patches(partial(observer.log.unseen, COMPILE_GAP))
     return [*patches, *raw_readers(), (torch.UntypedStorage, "__del__", Added(_free_now))]
 
 
