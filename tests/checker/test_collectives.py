@@ -1,5 +1,7 @@
 """Collectives and training in two real ranks. Their reports come back by pickle."""
 
+import inspect
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,6 +10,7 @@ from checker.collective_cases import ANY_BACKEND, NCCL_ONLY
 from checker.verdicts import assert_found, assert_silent, checked
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
 from streamschool import Ranks, check
 
@@ -50,7 +53,7 @@ def test_training_is_silent(ranks, program):
         assert report.ops(lambda op: op.kind == "collective")
 
 
-def test_a_prefetch_that_fsdp2_drops_at_the_end_of_a_step_is_silent(ranks):
+def test_a_prefetch_that_fsdp2_drops_at_the_end_of_a_step_is_silent_unless_its_wait_is_ignored(ranks):
     if ranks.backend != "nccl":
         pytest.skip("FSDP needs NCCL")
 
@@ -64,7 +67,9 @@ def test_a_prefetch_that_fsdp2_drops_at_the_end_of_a_step_is_silent(ranks):
         return check(lambda: net(x).sum().backward())
 
     for report in ranks.run(program):
-        assert_silent(report)
+        is_ignored = "torch.accelerator" in inspect.getsource(FSDPParamGroup.finalize_backward)  # 2.11, 2.13
+        assert [finding.kind for finding in report.findings] == ["use-after-free"] * is_ignored, report
+        assert any("does nothing" in remark for remark in report.remarks) == is_ignored
         assert len(report.ops("all_gather")) == 5
 
 

@@ -214,6 +214,23 @@ def test_a_tensor_built_from_tensors_reads_them(gpus):
     assert check(download, lambda buffer: buffer[1, 0], lambda first: torch.tensor([first]), False).findings
 
 
+@pytest.mark.parametrize("is_neutral", [False, True])
+def test_a_device_neutral_stream_waits_only_for_its_own_kind_of_event(gpus, is_neutral):
+    def program():
+        side = torch.cuda.Stream()
+        with torch.cuda.stream(side):
+            x = torch.ones(4, device="cuda")
+        event = side.record_event(torch.Event() if is_neutral else None)
+        torch.accelerator.current_stream().wait_event(event)
+        return x.sum().item()
+
+    report = check(program)
+    assert report.verdict == ("clean" if is_neutral else "findings")
+    assert (
+        any("test_gaps.py" in remark and "does nothing" in remark for remark in report.remarks) != is_neutral
+    )
+
+
 @pytest.mark.parametrize("polled", ["event", "stream"])
 def test_a_device_neutral_query_orders_the_host(gpus, polled):
     def program():

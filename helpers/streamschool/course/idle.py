@@ -15,8 +15,8 @@ from torch.utils.data import Dataset, get_worker_info
 from streamschool.internals.sleep import busy
 from streamschool.virtual.machine.machine import current_machine, is_active
 
-BATCH, SIDE, TENSORS = 32, 512, 256
-LOAD_MS, FORWARD_MS, BACKWARD_MS = 6, 3, 6
+BATCH, SIDE, TENSORS = 64, 512, 256
+LOAD_MS, FORWARD_MS, BACKWARD_MS = 5, 3, 6
 
 # Silence the profiler's notices, in ranks too, which import this module for its props.
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from streamschool.trace.frames import attribute_name, variable_name
+from streamschool.trace.frames import attribute_name, current_site, variable_name
 from streamschool.trace.model import Provenance, Trace
 from streamschool.trace.steps import HOST, Collective, Lane, Role, Step
 
@@ -82,3 +82,17 @@ class Log:
         """Note, once, a gap: something that was not observed, and could hide a finding."""
         if what not in self.trace.unseen:
             self.trace.unseen.append(what)
+
+    def remark(self, text: str) -> None:
+        if text not in self.trace.remarks:
+            self.trace.remarks.append(text)
+
+    def ignored_wait(self) -> None:
+        """Torch reads the wrong half of such an event, finds it unrecorded, and raises nothing."""
+        site = current_site()
+        source = site.innermost or site.source
+        where = f" at {source.file}:{source.line}" if source else ""
+        self.remark(
+            f"The `wait_event`{where} does nothing: a `torch.Stream`, as from `torch.accelerator`, ignores a "
+            "`torch.cuda.Event`. Call `event.wait(stream)` instead."
+        )

@@ -45,6 +45,39 @@ def an_event_repairs_it():
     return first(x.clone())
 
 
+@gives(0.0)
+def a_neutral_stream_ignores_a_cuda_event():
+    x = ready()
+    torch.accelerator.current_stream().wait_event(late_write(x).record_event())
+    return first(x.clone())
+
+
+@gives(1.0)
+def but_the_event_can_make_it_wait():
+    x = ready()
+    late_write(x).record_event().wait(torch.accelerator.current_stream())
+    return first(x.clone())
+
+
+@gives(1.0)
+def a_neutral_stream_waits_for_a_cuda_stream():
+    x = ready()
+    torch.accelerator.current_stream().wait_stream(late_write(x))
+    return first(x.clone())
+
+
+@gives(1.0)
+def a_cuda_stream_waits_for_a_neutral_event():
+    x = ready()
+    current_stream().wait_event(late_write(x).record_event(torch.Event()))
+    return first(x.clone())
+
+
+@gives(RuntimeError)
+def a_neutral_stream_records_no_cuda_event():
+    torch.Stream().record_event(Event())
+
+
 @gives(1.0)
 def stream_synchronize_repairs_it():
     x = ready()

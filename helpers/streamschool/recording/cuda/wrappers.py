@@ -42,6 +42,7 @@ def wrappers(observer: Observer) -> list[Patch]:
         (torch.cuda.Stream, "query", _query_stream),
         (torch.Event, "query", _query_event),
         (torch.Stream, "query", _query_stream),
+        (torch.Stream, "wait_event", _wait_for_event),
         *((torch.Tensor, f"__{name}__", _convert) for name in ("float", "int", "index", "complex")),
         (torch.Tensor, "tolist", partial(_read, name="tolist")),
         (torch.Tensor, "__repr__", partial(_read, name="print")),
@@ -121,6 +122,13 @@ def _query_stream(observer: Observer, original: Original, stream: torch.cuda.Str
     if (finished := original(stream)) and stream.device.type == "cuda":
         observer.signal("stream_sync", None, observer.lane_of(stream), Sync.QUERY)
     return finished
+
+
+def _wait_for_event(observer: Observer, original: Original, stream: torch.Stream, event: Any) -> None:
+    if isinstance(event, torch.cuda.Event):
+        observer.log.ignored_wait()
+    with observer.within(Sync.WAIT_EVENT):
+        original(stream, event)
 
 
 def _record_stream(observer: Observer, original: Original, tensor: torch.Tensor, s: torch.Stream) -> None:

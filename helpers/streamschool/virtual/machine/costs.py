@@ -61,13 +61,13 @@ SLOW_GPU = Costs(
 # A tiny kernel ends before the next is launched, so the host can be the bottleneck.
 H100 = Costs(
     operator_time=6e-6,
-    autograd_time=35e-6,
-    kernel_time=2e-6,
+    autograd_time=25e-6,
+    kernel_time=1.6e-6,
     memory_rate=2.85e12,
     arithmetic_rate=45e12,
     half_arithmetic_rate=765e12,
-    pinned_rate=42e9,
-    pageable_rate=4.2e9,
-    host_copy_rate=17e9,
+    pinned_rate=46e9,
+    pageable_rate=6e9,
+    host_copy_rate=26e9,
     link_rate=450e9,
 )

@@ -10,5 +10,5 @@ def note_gap(what: str) -> None:
 
 
 def note_remark(text: str) -> None:
-    if (tracer := current_machine().tracer) and text not in tracer.log.trace.remarks:
-        tracer.log.trace.remarks.append(text)
+    if tracer := current_machine().tracer:
+        tracer.log.remark(text)

@@ -20,7 +20,14 @@ from streamschool.virtual.memory.buffers import MAX_DEVICES
 from streamschool.virtual.shim.cudart import Cudart
 from streamschool.virtual.shim.generators import Generator
 from streamschool.virtual.shim.graphs import Graph, graph_patches
-from streamschool.virtual.shim.streams import CUDA_TYPE, Event, Stream, device_index, timeline_of
+from streamschool.virtual.shim.streams import (
+    CUDA_TYPE,
+    Event,
+    NeutralStream,
+    Stream,
+    device_index,
+    timeline_of,
+)
 from streamschool.virtual.shim.tensors import hide
 
 
@@ -70,7 +77,7 @@ def _runtime(machine: Machine) -> Functions:
         "current_device": lambda: context.device,
         "properties": lambda at: Properties(machine.memory.allocator(at).capacity, f"virtual-{at}"),
         "can_access_peer": lambda device, peer: device != peer,
-        "current_stream": lambda at: Stream.of(machine.current_stream(checked(at))),
+        "current_stream": lambda at: NeutralStream.of(machine.current_stream(checked(at))),
         "current_stream_ids": lambda at: (machine.current_stream(checked(at)).id, checked(at), CUDA_TYPE),
         "default_stream_ids": lambda at: (0, checked(at), CUDA_TYPE),
         "synchronize": lambda at=None: machine.synchronize_device(checked(at), Sync.SYNCHRONIZE),
@@ -131,6 +138,6 @@ def _stand_in(real: type, make: Callable[..., Any], default_is_gpu: bool) -> typ
     return Meta(real.__name__, (real,), {"__module__": real.__module__})
 
 
-_AnyStream = _stand_in(torch.Stream, Stream, True)
-_AnyEvent = _stand_in(torch.Event, lambda device=None, **flags: Event(**flags), True)
+_AnyStream = _stand_in(torch.Stream, NeutralStream, True)
+_AnyEvent = _stand_in(torch.Event, Event.neutral, True)
 _AnyGenerator = _stand_in(torch.Generator, lambda device: Generator.on(device_index(device)), False)

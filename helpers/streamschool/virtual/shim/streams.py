@@ -33,7 +33,7 @@ def device_index(device: Any) -> int:
 def timeline_of(stream: Any) -> Timeline:
     if not isinstance(stream, (_BaseStream, torch.cuda.Stream)):
         raise TypeError(f"expected a stream, not {type(stream).__name__}")
-    if type(stream) is not Stream or stream.machine is not current_machine():
+    if not issubclass(type(stream), Stream) or stream.machine is not current_machine():
         raise NotModelledError("a stream that was made outside this virtual_gpus block")
     return stream.timeline
 
@@ -124,6 +124,21 @@ class Stream(_BaseStream):
         return f"<torch.cuda.Stream device={self.device} cuda_stream={self.cuda_stream:#x}>"
 
 
+class NeutralStream(Stream):
+    """What `torch.Stream(...)` and `torch.accelerator` return. It knows only events of its own kind."""
+
+    def wait_event(self, event: Any) -> None:
+        if _checked(event).is_neutral:
+            event.wait(self)
+        elif tracer := self.machine.tracer:
+            tracer.log.ignored_wait()
+
+    def record_event(self, event: Any = None) -> Any:
+        if event is not None and not _checked(event).is_neutral:
+            raise RuntimeError("expected event to be a torch.Event object")
+        return super().record_event(event or Event.neutral())
+
+
 class Event(_BaseEvent):
     """What `torch.cuda.Event(...)` returns. Each `record` replaces its mark; earlier waits keep theirs."""
 
@@ -142,7 +157,14 @@ class Event(_BaseEvent):
         self.enable_timing, self.external = enable_timing, external
         self.machine: Machine = current_machine()
         self.mark: Task | None = None
-        self.cuda_event = 0
+        self.cuda_event, self.is_neutral = 0, False
+
+    @classmethod
+    def neutral(cls, device: Any = None, **flags: bool) -> "Event":
+        """What `torch.Event(...)` returns."""
+        event = cls(**flags)
+        event.is_neutral = True
+        return event
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
