@@ -18,7 +18,8 @@ _FRAME = re.compile(r'^  File "(.*)", line \d+.*\n?(?:    .*\n?)*', re.MULTILINE
 
 def visible_line(lines: Iterable[Source]) -> Source | None:
     """Of a stack, innermost first: the answer's own line, else one of the lesson that the reader can see."""
-    visible = [line for line in lines if line.file not in check_cells]
+    hidden = {*check_cells, "<string>"}  # the last is the command that starts a rank
+    visible = [line for line in lines if line.file not in hidden]
     return next((line for line in visible if line.file in answer_cells), next(iter(visible), None))
 
 
