@@ -18,14 +18,15 @@ _WHY_HUNG = (
 
 
 def sound_runs(step: TrainingStep, four: Ranks, two: Ranks) -> Iterator[Run]:
-    """Runs on four stages and two, with right gradients and no race or loose message. The first is drawn."""
-    for number, (ranks, count) in enumerate([(four, 5), (four, 2), (two, 7)]):
-        case = f"With {ranks.world_size} stages and {count} microbatches"
-        run = _run(ranks, step, count, case)
-        _assert_sound(run, count, case)
-        if number == 0:
-            display(all_ranks(run.outline, title=case))
-        yield run
+    """Runs with right gradients and no race or loose message. The first is drawn."""
+    first = _sound_run(four, step, 5)
+    display(all_ranks(first.outline, title=_case(four, 5)))
+    yield first
+    for ranks, count in (four, 2), (two, 7), (two, 1):
+        yield _sound_run(ranks, step, count)
+    if first.passes[0] != first.passes[-1]:  # an order that depends on the rank may fit only short pipelines
+        with Ranks(6, "virtual", timeout=2 * four.timeout) as six:
+            yield _sound_run(six, step, 6)
 
 
 def assert_least_bubble(run: Run) -> None:
@@ -37,9 +38,14 @@ def assert_least_bubble(run: Run) -> None:
     )
 
 
-def _run(ranks: Ranks, step: TrainingStep, count: int, case: str) -> Run:
+def _case(ranks: Ranks, count: int) -> str:
+    return f"With {ranks.world_size} stages and {count} microbatch{'es' * (count > 1)}"
+
+
+def _sound_run(ranks: Ranks, step: TrainingStep, count: int) -> Run:
+    case = _case(ranks, count)
     try:
-        return run_step(ranks, step, count)
+        run = run_step(ranks, step, count)
     except RankError as error:
         if isinstance(error.__cause__, KeyError | IndexError):
             error.args = (f"{case}, rank {error.rank} used a microbatch that it did not have.\n\n{error}",)
@@ -47,7 +53,11 @@ def _run(ranks: Ranks, step: TrainingStep, count: int, case: str) -> Run:
             parts = str(error).split("\n\n")
             kept = [part for part in parts if re.search("^Who waits| (still at:|returned)", part)]
             error.args = ("\n\n".join([f"{case}, the ranks hang. {_WHY_HUNG}", *kept]),)
+        else:
+            error.args = (f"{case}, {error}",)
         raise
+    _assert_sound(run, count, case)
+    return run
 
 
 def _assert_sound(run: Run, count: int, case: str) -> None:
