@@ -30,6 +30,12 @@ def only_moves(op: Op) -> bool:
     return op.kind == "copy" or fills or op.name in ("fill_", "zero_", "clone", "cat", "_foreach_copy_")
 
 
+def soil_free_blocks() -> None:
+    """Fill the small blocks that `empty` will return with NaN, whose bits are also a huge integer."""
+    blocks = [torch.full((128,), torch.nan, device="cuda") for _ in range(64)]
+    blocks.clear()
+
+
 def rehearse(program: Callable[..., Any], *inputs: Sequence[float]) -> Report:
     """As `checks.rehearse`, for a program whose graphs should all exist by now, with their tensors."""
 
