@@ -119,6 +119,65 @@ def pins(streams=(None,) * 3):
     block(19)
 
 
+def thinned(every=2, mib=4, count=60, then=lambda: block(24)):
+    parts = [block(mib) for _ in range(count)]
+    del parts[::every]
+    return parts, then()
+
+
+def thinned_then_larger():
+    return thinned(then=lambda: [block(16) for _ in range(7)])
+
+
+def filled_until_the_error():
+    parts = []
+    with suppress(torch.OutOfMemoryError):
+        while True:
+            parts.append(block(4))
+    del parts[1::2]
+    block(16)
+
+
+def interleaved():
+    kept, temporary = [], []
+    for _ in range(12):
+        temporary.append(block(5))
+        kept.append(block(5))
+    temporary.clear()
+    block(16)
+
+
+def kept_until_the_error(mib):
+    kept = []
+    while True:
+        kept.append(block(mib))
+
+
+def few_evaluations(steps, depth=2):
+    model, kept = model_of(depth), []
+    for _ in range(steps):
+        batch = torch.zeros(8192, 32, device="cuda")
+        kept.append(model(batch).sum())
+    return model, kept
+
+
+def layers_called_one_by_one():
+    layers = [nn.Linear(32, 32).cuda() for _ in range(6)]
+    x = torch.zeros(65536, 32, device="cuda")
+    for layer in layers:
+        x = layer(x)
+        x = x.tanh()
+
+
+def one_helper_for_several_buffers():
+    a = block(2)
+    b = block(2)
+    c = block(2)
+    d = block(2)
+    e = block(2)
+    return a, b, c, d, e
+
+
 def one_stream_after_another():
     for _ in range(4):
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -203,6 +262,21 @@ JOBS = {  # the job, the GPU's size in MiB, and the cause
     "model": (model_too_large, 64, "large-step"),
     "request": (lambda: block(4096), 64, "large-step"),
     "pins": (pins, 64, "fragmentation"),
+    "thinned": (thinned, 256, "fragmentation"),
+    "thinned a little": (lambda: thinned(every=5), 256, "fragmentation"),
+    "thinned, small pool": (lambda: thinned(mib=0.5, count=120), 64, "fragmentation"),
+    "thinned, no error": (lambda: thinned(then=int), 999, "fragmentation"),
+    "thinned, then larger": (thinned_then_larger, 999, "fragmentation"),
+    "thinned, gone": (lambda: len(thinned()), 999, "fragmentation"),
+    "filled": (filled_until_the_error, 128, "fragmentation"),
+    "interleaved": (interleaved, 128, "fragmentation"),
+    "leak that fits badly": (lambda: kept_until_the_error(7), 256, "leak"),
+    "leak of four": (lambda: kept_until_the_error(60), 256, "leak"),
+    "three evaluations": (lambda: few_evaluations(3), 999, "leak"),
+    "error in the third evaluation": (lambda: few_evaluations(9, depth=8), 24, "leak"),
+    "layers one by one": (layers_called_one_by_one, 50, "large-step"),
+    "pile beside a model": (lambda: (block(900), pile(40)), 2000, "pending-frees"),
+    "pile after the peak": (lambda: (block(60).numel(), pile()), 999, "pending-frees"),
     "pins on streams": (lambda: pins([torch.cuda.Stream() for _ in range(3)]), 64, "stranded-cache"),
     "streams": (one_stream_after_another, 999, "stranded-cache"),
     "pile": (pile, 999, "pending-frees"),
@@ -224,11 +298,12 @@ JOBS = {  # the job, the GPU's size in MiB, and the cause
     "temporaries": (scalars_beside_temporaries, 999, None),
     "scalars": (scalars, 999, None),
 }
+SHORT = {"helper": (one_helper_for_several_buffers, 999, None)}  # too short to be called healthy
 
 
 @cache
 def _snapshot(name):
-    job, mib, _ = JOBS[name]
+    job, mib, _ = (JOBS | SHORT)[name]
     with virtual_gpus(1, capacity=mib * MiB):
         torch.cuda.memory._record_memory_history()
         with suppress(torch.OutOfMemoryError):
@@ -305,6 +380,56 @@ def test_cache_belongs_to_the_line_that_pins_it_and_a_pile_to_its_own(explained)
         source("torch.empty(int(", "block"),
     )
     assert explained(snapshot("pile")).holders[0][:2] == ("pending", 24 * MiB)
+
+
+def test_a_helper_that_several_lines_call_is_no_loop_and_its_caller_is_named(explained):
+    found = explained(snapshot("helper"))
+    held = next(holder for holder in found.holders if holder.state == "allocated")
+    assert found.cause is None and held.source == source("torch.empty(int(", "block")
+    assert held.detail == f"called from {source('a = block(2)', 'one_helper_for_several_buffers')} (mostly)"
+
+
+def test_what_a_loop_made_and_partly_let_go_is_not_growth(explained):
+    assert not explained(snapshot("thinned")).growth and not explained(snapshot("interleaved")).growth
+
+
+def test_a_dump_after_the_unwinding_says_that_it_came_too_late(explained):
+    with virtual_gpus(1, capacity=256 * MiB):
+        torch.cuda.memory._record_memory_history()
+        with suppress(torch.OutOfMemoryError):
+            kept_until_the_error(20)
+        content = torch.cuda.memory._snapshot()
+    entries = content["device_traces"][0]
+    error = [entry["action"] for entry in entries].index("oom")
+    for history in entries[error + 3 :], entries[-8:], entries[-1:], []:
+        found = explained(content | {"device_traces": [history]})
+        assert found.cause is None and "after the peak" in found.headline and "`except`" in repr(found)
+        assert ("no history" in repr(found)) == (len(history) <= 1)
+
+
+def test_one_call_of_a_model_is_not_suspected_of_a_leak(explained):
+    class Model(nn.Module):
+        def forward(self, x):
+            kept = [x + 1]
+            while True:
+                kept.append(x * 2)
+
+    with virtual_gpus(1, capacity=24 * MiB):
+        torch.cuda.memory._record_memory_history()
+        with suppress(torch.OutOfMemoryError):
+            Model()(block(2))
+        found = explained(torch.cuda.memory._snapshot())
+    assert found.cause == "large-step" and "leak" not in repr(found)
+
+
+def test_private_pools_are_named_as_those_of_graphs(explained):
+    content = snapshot("pins on streams")
+    for segment in content["segments"]:
+        segment["segment_pool_id"] = (1, 0)
+    for entry in content["device_traces"][0]:
+        entry["pool_id"] = (int(entry["action"] != "oom"), 0)
+    found = explained(content)
+    assert "CUDA graphs or MemPools" in found.headline and "pool=first.pool()" in repr(found)
 
 
 @pytest.mark.parametrize("name", ["healthy", "lengths", "window", "epochs", "accumulation"])
@@ -452,10 +577,10 @@ def test_the_users_line_is_named_before_a_librarys_or_a_generated_one():
         frame("/job/train.py", "forward_backward", 12),
         frame("/usr/lib/python3.12/runpy.py", "_run_code"),
     ]
-    assert place_of(stack) == ("train.py:12 in forward_backward", "llama.py:7 in forward", Part.FORWARD)
+    assert place_of(stack)[:3] == ("train.py:12 in forward_backward", "llama.py:7 in forward", Part.FORWARD)
     assert place_of(stack[:4]).source == "llama.py:7 in forward"
     node = frame("??", "torch::autograd::generated::MmBackward0::apply(std::vector<at::Tensor>&&)")
-    assert place_of([stack[0], node])[1:] == ("MmBackward0", Part.BACKWARD)
+    assert place_of([stack[0], node])[1:3] == ("MmBackward0", Part.BACKWARD)
 
 
 def test_a_files_text_stays_text(explained):

@@ -9,6 +9,6 @@ def figures(explanation: MemoryExplanation) -> list[Picture]:
     """The history, with the moment that the report is about. A snapshot without one has no figure."""
     if len(explanation.memory) < 3:
         return []
-    guides = {"out of memory" if explanation.request else "peak": explanation.totals.time}
+    guides = {str(explanation.when): explanation.totals.time}
     title = f"Memory of {explanation.device} in the snapshot's history"
     return [memory(explanation.memory, title=title, label=explanation.label, guides=guides)]

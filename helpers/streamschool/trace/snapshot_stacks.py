@@ -26,10 +26,11 @@ class Place(NamedTuple):
     source: str  # the innermost line of the user's own, or failing that `inner`
     inner: str  # the innermost outside torch, or failing that inside it
     part: Part
+    callers: tuple[str, ...] = ()  # the user's lines that led to `source`, from the innermost outwards
 
 
 NOWHERE = Place(UNKNOWN, UNKNOWN, Part.LOOP)
-_NO_PYTHON = "(no Python frames, as in the backward pass)"
+NO_PYTHON = "(no Python frames, as in the backward pass)"
 _PYTHON = re.compile(r".*\.py$|<|Cell In\[")
 _TORCH = re.compile(  # a checkout of torch, and the code that it generates
     r"/torch/(_\w+|amp|autograd|cuda|distributed|functional|fx|nn|optim|utils)\b|/torchinductor_|<eval_with_key>"
@@ -52,7 +53,7 @@ def place_of(frames: Sequence[dict[str, Any]] | None) -> Place:
     if python:
         return _place(tuple(python))
     nodes = (re.search(r"(\w+Backward\d*|AccumulateGrad)::apply", frame["name"]) for frame in frames)
-    return Place(_NO_PYTHON, next((node[1] for node in nodes if node), _NO_PYTHON), Part.BACKWARD)
+    return Place(NO_PYTHON, next((node[1] for node in nodes if node), NO_PYTHON), Part.BACKWARD)
 
 
 @lru_cache(maxsize=1 << 14)
@@ -66,7 +67,9 @@ def _place(stack: tuple[tuple[str, int, str], ...]) -> Place:
     nearest = max(origins)
     inner = next(at for at, origin in enumerate(origins) if origin >= min(nearest, Origin.LIBRARY))
     part = next((part for part in _PARTS if part in parts), Part.LOOP)
-    return Place(_spell(*stack[origins.index(nearest)]), _spell(*stack[inner]), part)
+    own = [frame for frame, origin in zip(stack, origins, strict=True) if origin == nearest]
+    callers = tuple(_spell(*frame) for frame in own if frame[:2] != own[0][:2])
+    return Place(_spell(*own[0]), _spell(*stack[inner]), part, callers)
 
 
 @lru_cache(maxsize=1 << 14)

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from streamschool.trace.history import EFFECTS
 from streamschool.trace.lifetimes import BEFORE, Block, Lifetimes
-from streamschool.trace.snapshot_stacks import NOWHERE, UNKNOWN, Place, place_of
+from streamschool.trace.snapshot_stacks import NO_PYTHON, NOWHERE, UNKNOWN, Part, Place, place_of
 
 State = Literal["allocated", "pending", "cached"]
 EARLIER = "(allocated before the history begins)"
@@ -25,8 +25,9 @@ class Pool(NamedTuple):
         return cls(int(record["stream"]), any(record.get("segment_pool_id") or record.get("pool_id") or ()))
 
     def __str__(self) -> str:
-        stream = f"stream {self.stream:#x}" if self.stream else "the default stream"
-        return f"a private pool of {stream}" if self.private else stream
+        if self.private:
+            return "CUDA graphs or MemPools"
+        return f"stream {self.stream:#x}" if self.stream else "the default stream"
 
 
 class Piece(NamedTuple):
@@ -50,7 +51,7 @@ class Holder(NamedTuple):
     nbytes: int
     source: str
     blocks: int
-    detail: str  # of most of the bytes: the library's line, the line that freed them, or their pool
+    detail: str  # of most of the bytes: the library's line or a helper's caller, the freeing line, the pool
 
 
 class _Span(NamedTuple):
@@ -61,7 +62,7 @@ class _Span(NamedTuple):
 
 
 def holders_of(pieces: list[Piece]) -> list[Holder]:
-    """Largest first."""
+    """Largest first. On a tie, the bytes that no tensor uses."""
     groups: dict[tuple[State, str], Counter[str]] = {}
     blocks = Counter((piece.state, piece.source) for piece in pieces)
     for piece in pieces:
@@ -71,44 +72,68 @@ def holders_of(pieces: list[Piece]) -> list[Holder]:
         detail = details.most_common(1)[0][0]
         detail = f"{detail} (mostly)" if detail and len(details) > 1 else detail
         holders.append(Holder(state, details.total(), source, blocks[state, source], detail))
-    return sorted(holders, key=lambda holder: -holder.nbytes)
+    return sorted(holders, key=lambda holder: (-holder.nbytes, holder.state == "allocated"))
 
 
-def source_of(block: Block, device: Lifetimes) -> str:
-    is_earlier = block.place is NOWHERE and block.born == BEFORE and device.has_stacks
-    return EARLIER if is_earlier else block.place.source
+class Lines:
+    """Where a device's blocks came from, in words."""
+
+    def __init__(self, device: Lifetimes) -> None:
+        self.has_stacks = device.has_stacks
+        places = {block.place for block in device.blocks} | {device.place(e) for _, e in device.failures}
+        calls = Counter(source for source, _ in {(place.source, place.callers[:1]) for place in places})
+        self.helpers = {source for source, callers in calls.items() if callers > 1}
+        # `backward()` makes the first gradient itself, before a thread without Python frames takes over.
+        self.seeds = [
+            b for b in device.blocks if b.place.part is Part.BACKWARD and b.place.source != NO_PYTHON
+        ]
+
+    def source(self, place: Place, born: int) -> str:
+        return EARLIER if place.source == UNKNOWN and born == BEFORE and self.has_stacks else place.source
+
+    def context(self, place: Place, born: int) -> str:
+        """The line further out, where the source alone says little."""
+        if place.source == NO_PYTHON:
+            at = bisect_left(self.seeds, born, key=lambda block: block.born)
+            return f"after {self.seeds[at - 1].place.source}" if at else ""
+        return f"called from {place.callers[0]}" if place.source in self.helpers and place.callers else ""
 
 
 def pieces_at(device: Lifetimes, moment: int) -> list[Piece]:
     """They add up to the reserved bytes."""
     blocks = sorted((b for b in device.blocks if b.born <= moment < b.reusable), key=lambda b: b.address)
     starts = [block.address for block in blocks]
-    pieces = []
+    pieces, lines = [], Lines(device)
     for block in blocks:
-        source, pool = source_of(block, device), Pool(block.stream, False)
+        place, pool = block.place, Pool(block.stream, False)
+        source, context = lines.source(place, block.born), lines.context(place, block.born)
         if block.freed > moment:
-            detail = f"in {block.place.inner}" if block.place.inner != block.place.source else ""
-            pieces.append(Piece("allocated", block.nbytes, source, detail, pool))
+            detail = f"in {place.inner}" if place.inner != place.source else ""
+            pieces.append(Piece("allocated", block.nbytes, source, _joined(detail, context), pool))
         else:
             detail = f"freed at {block.freed_at.source}" if block.freed_at is not NOWHERE else ""
-            pieces.append(Piece("pending", block.nbytes, source, detail, pool))
+            pieces.append(Piece("pending", block.nbytes, source, _joined(context, detail), pool))
     for span in _spans(device, moment):
         inside = blocks[bisect_left(starts, span.start) : bisect_left(starts, span.end)]
-        pieces += _cache(span, inside, device)
+        pieces += _cache(span, inside, lines)
     return pieces
 
 
-def _cache(span: _Span, blocks: list[Block], device: Lifetimes) -> Iterator[Piece]:
+def _joined(*details: str) -> str:
+    return "; ".join(filter(None, details))
+
+
+def _cache(span: _Span, blocks: list[Block], lines: Lines) -> Iterator[Piece]:
     if not blocks:
-        source = EARLIER if span.place.source == UNKNOWN and device.has_stacks else span.place.source
+        source = lines.source(span.place, BEFORE)
         yield Piece("cached", span.end - span.start, source, f"idle, for {span.pool}", span.pool)
         return
     for before, after in zip([None, *blocks], [*blocks, None], strict=True):
         start = before.address + before.nbytes if before else span.start
         if (nbytes := (after.address if after else span.end) - start) > 0:
             older = min(filter(None, (before, after)), key=lambda block: block.born)
-            detail = f"gaps, for {span.pool}"
-            yield Piece("cached", nbytes, source_of(older, device), detail, span.pool, is_gap=True)
+            source = lines.source(older.place, older.born)
+            yield Piece("cached", nbytes, source, f"gaps, for {span.pool}", span.pool, is_gap=True)
 
 
 def _spans(device: Lifetimes, moment: int) -> list[_Span]:

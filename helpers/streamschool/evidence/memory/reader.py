@@ -76,6 +76,8 @@ def _explain(
 
 def _readings(entries: list[Action]) -> Iterator[tuple[list[Action], list[str]]]:
     """The history as it is, and then what can be made of one that `skip_actions` has thinned out."""
+    if len(entries) == 1 and entries[0]["action"] != "oom":  # `enabled="state"` keeps the latest entry
+        entries = []
     yield entries, []
     if len(logged := {entry["action"] for entry in entries}.intersection(_FREES)) == 1:
         whole: list[Action] = []

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from streamschool.evidence.explanation import Explanation, Grid, Part
-from streamschool.evidence.memory.causes import Account, Cause, Request, total
+from streamschool.evidence.memory.causes import SMALLEST_PILE, Account, Cause, Request, When, total
 from streamschool.evidence.memory.growth import Growth
 from streamschool.evidence.memory.holders import EARLIER, Holder, Piece, holders_of
 from streamschool.text import format_bytes as size
 from streamschool.trace.lifetimes import RECORD, Lifetimes
-from streamschool.trace.snapshot_stacks import UNKNOWN
+from streamschool.trace.snapshot_stacks import NO_PYTHON, UNKNOWN
 from streamschool.trace.steps import Memory
 
 MOST_ROWS = 10
@@ -25,14 +25,29 @@ _ADVICE: dict[Cause | None, str] = {
     "`record_stream` named, which torch does not log: between the allocation and the free, look for that "
     "call, a CUDA future, or a send or receive. Limit the work in flight, or keep each tensor alive until "
     "its own stream has waited for its last user.",
-    "fragmentation": "A segment goes back to CUDA only when all of it is free, so a small block that lives "
-    "long keeps a large segment. The lines of the cached rows own those blocks: allocate them before the "
-    f"large temporary tensors, or set `{_EXPANDABLE}`.",
+    "fragmentation": "A request needs one unbroken piece, and a segment goes back to CUDA only when all of "
+    "it is free. The lines of the cached rows own the blocks between the gaps: allocate what lives long "
+    "before the temporary tensors.",
     "stranded-cache": "A cached block serves only the stream, and the private pool, that it was allocated "
-    "for. Allocate on one stream and let the others only use the tensors, reuse a few streams, and let CUDA "
-    "graphs share a pool.",
+    "for. Allocate on one stream and let the others only use the tensors, and reuse a few streams.",
     "large-step": "The tensors that are needed at once do not fit. Make the largest lines smaller: a smaller "
     "batch, activation checkpointing, lower precision, or sharding.",
+}
+_PRIVATE = (
+    "A CUDA graph or a `MemPool` keeps a private pool for as long as it lives, and `empty_cache()` can't "
+    "take that back. Delete those that are no longer needed, and let graphs that never run at once share "
+    "one: `torch.cuda.graph(second, pool=first.pool())`."
+)
+_LATE = (
+    "If the job ran out of memory, its tensors were freed before the dump, as they are when the exception "
+    "has been handled. Dump inside the `except` block, where they still live, and record the history with "
+    "a `max_entries` that holds several steps."
+)
+_WHEN: dict[When, str] = {
+    "out of memory": "At that moment",
+    "peak": "At its peak",
+    "dump": "When the snapshot was taken",
+    "start": "When the history begins",
 }
 
 
@@ -47,7 +62,8 @@ class MemoryExplanation(Explanation):
     holders: list[Holder]  # largest first; they add up to the reserved bytes
     growth: list[Growth]  # the lines that keep more with every step
     request: Request | None  # that failed
-    totals: Memory  # at the failure, or else at the peak
+    when: When  # the moment that is explained
+    totals: Memory  # at that moment
     memory: list[Memory]  # over the whole history
 
     def facts(self) -> dict[str, Any]:
@@ -72,8 +88,8 @@ def report(file: str, label: str, device: Lifetimes, account: Account) -> Memory
         ]
         heads = "Kept each step", "Steps", "In all", "Line"
         parts += ["These lines hold more with every step:", Grid([heads, *rows], (0, 1, 2))]
-    if account.cause:
-        parts.append(_ADVICE[account.cause])
+    if advice := _advice(device, account):
+        parts.append(advice)
     parts.append("For every block's whole stack, open the snapshot at https://pytorch.org/memory_viz.")
     return MemoryExplanation(
         headline=_headline(device, account, holders),
@@ -87,17 +103,33 @@ def report(file: str, label: str, device: Lifetimes, account: Account) -> Memory
         holders=holders,
         growth=account.leaks,
         request=account.request,
+        when=account.when,
         totals=account.totals,
         memory=list(device.memory.values()),
     )
 
 
+def _advice(device: Lifetimes, account: Account) -> str:
+    if account.is_late:
+        return _LATE
+    others = account.cache(own=False)
+    if account.cause == "stranded-cache" and 2 * total(p for p in others if p.pool.private) > total(others):
+        return _PRIVATE
+    if account.cause == "fragmentation" and not _is_expandable(device):
+        return f"{_ADVICE[account.cause]} Or set `{_EXPANDABLE}`, which gives back the gaps' pages."
+    return _ADVICE.get(account.cause, "")
+
+
+def _is_expandable(device: Lifetimes) -> bool:
+    return any(segment.get("is_expandable") for segment in device.segments)
+
+
 def _headline(device: Lifetimes, account: Account, holders: list[Holder]) -> str:
     totals, request = account.totals, account.request
     top = {holder.state: holder for holder in reversed(holders)}
-    most = (
-        f"{size(top['allocated'].nbytes)} from {top['allocated'].source}" if "allocated" in top else "nothing"
-    )
+    active = (one for one in holders if one.state != "cached")
+    most = next((f", with {size(one.nbytes)} from {one.source}" for one in active), "")
+    used = f"{size(account.active)} of {size(totals.reserved)} reserved"
     match account.cause:
         case "leak":
             leak = account.leaks[0]
@@ -122,17 +154,22 @@ def _headline(device: Lifetimes, account: Account, holders: list[Holder]) -> str
             others = account.cache(own=False)
             what = (
                 f"stranded cache. {size(total(others))} is cached in other pools than that of "
-                f"{account.pool}, most of all for {_largest(others, 'pool')}"
+                f"{account.pool}, most of all for {_largest(others, 'pool')}, because of "
+                f"{_largest(others, 'source')}"
             )
         case "large-step" if request and request.nbytes > totals.allocated:
             what = f"one large request. {request.source} asked for {size(request.nbytes)} at once"
         case "large-step":
-            what = f"one large step. {size(totals.allocated)} is allocated at once, with {most}"
+            what = f"one large step. {size(totals.allocated)} is allocated at once{most}"
+        case _ if account.is_late:
+            since = "its history begins" if device.actions else "it was taken"
+            return (
+                f"The snapshot can't tell what filled the memory: {since} after the peak, with {used} in use."
+            )
         case _:
-            used = f"{size(totals.allocated + totals.pending)} of {size(totals.reserved)} reserved"
             if account.trend.repeats and not _doubt(account):
                 return f"No sign of a leak or of a pile of pending frees. At the peak, {used} is in use."
-            return f"{used} is in use, with {most}. The snapshot can't tell whether that grows."
+            return f"{used} is in use{most}. The snapshot can't tell whether that grows."
     return f"Out of memory: {what}." if request else f"Memory is lost to {what}."
 
 
@@ -146,22 +183,17 @@ def _largest(pieces: list[Piece], field: str) -> str:
 def _situation(device: Lifetimes, account: Account) -> Iterator[str]:
     _, name, allocated, pending, reserved = account.totals
     if request := account.request:
-        yield (
-            f"{request.source} asked for {size(request.nbytes)}, and CUDA had {size(request.device_free)} "
-            "free."
-        )
-        when = "At that moment"
-    elif not device.actions:
-        when = "When the snapshot was taken"
-    else:
-        yield (
-            "The job caught its out-of-memory errors and went on."
-            if device.failures
-            else "The history has no out-of-memory error."
-        )
-        when = "At its peak"
+        asker = "The backward pass" if request.source == NO_PYTHON else request.source
+        yield f"{asker}, {request.context}," if request.context else asker
+        yield f"asked for {size(request.nbytes)}, and CUDA had {size(request.device_free)} free."
+    elif device.failures:
+        yield "The job caught its out-of-memory errors and went on."
+    elif device.actions and account.is_late:
+        yield "An out-of-memory error may have dropped out of the history, which keeps the latest entries."
+    elif device.actions:
+        yield "The history has no out-of-memory error."
     cached = size(reserved - allocated - pending)
-    yield f"{when}, {name} had {size(reserved)} reserved:"
+    yield f"{_WHEN[account.when]}, {name} had {size(reserved)} reserved:"
     yield f"{size(allocated)} allocated, {size(pending)} pending and {cached} cached."
 
 
@@ -204,29 +236,33 @@ def _notes(device: Lifetimes, account: Account, holders: list[Holder]) -> Iterat
             )
         cached = account.totals.reserved - account.totals.allocated - account.totals.pending
         if account.cause == "large-step" and cached >= max(request.nbytes, account.totals.reserved / 20):
-            yield (
-                f"{size(cached)} is cached in gaps that the request can't use. `{_EXPANDABLE}` may win that "
-                "back."
-            )
+            remedy = "" if _is_expandable(device) else f" `{_EXPANDABLE}` may win that back."
+            yield f"{size(cached)} is cached in gaps that the request can't use.{remedy}"
+    if not account.cause and account.totals.pending >= max(SMALLEST_PILE, account.active / 5):
+        yield (
+            f"{size(account.totals.pending)} is pending: freed, but waiting for another stream. It is a few "
+            "blocks, as in a prefetch, and no pile."
+        )
     if doubt := _doubt(account):
         yield (
             f"{doubt.source} ran {doubt.steps:,} times, and {size(doubt.nbytes)} of its tensors are still "
             "alive. That is normal for the layers of one step. If they were steps, it is a leak."
         )
+    unnamed = Counter[str]()
+    for holder in holders:
+        unnamed[holder.source] += holder.nbytes * (holder.state != "cached")
+    is_cut = unnamed[EARLIER] > account.totals.allocated / 5
     if not device.actions:
         yield (
             f"There is no history, so an earlier error, peak or growth can't be seen. Call `{RECORD}` "
             "first, and dump before you stop it."
         )
-    elif not account.trend.repeats:
+    elif not (account.trend.repeats or account.is_late) and (is_cut or not account.cause):
         yield (
             "The history has too few steps to show growth. Record at least five, with a `max_entries` that "
             "holds them."
         )
-    unnamed = Counter[str]()
-    for holder in holders:
-        unnamed[holder.source] += holder.nbytes * (holder.state != "cached")
-    if unnamed[EARLIER] > account.totals.allocated / 5:
+    if is_cut:
         yield (
             f"{size(unnamed[EARLIER])} is older than the history, and has no line. Begin to record earlier, "
             "or raise `max_entries`."
