@@ -10,7 +10,7 @@ from streamschool.evidence.call_table import call_table
 from streamschool.evidence.calls import NEW_GROUP, UNRECORDED, Call, Channel, Pairing, RankLog, name_ranks
 from streamschool.evidence.replay import replay
 from streamschool.evidence.skips import overdue, skippers
-from streamschool.evidence.waits import Row, Waits, awaited, on_cycles
+from streamschool.evidence.waits import Row, Stuck, Waits, awaited, on_cycles
 
 Columns = Mapping[int, list[Call]]
 _ITSELF = -1  # the other side of what a rank gives to itself
@@ -201,13 +201,18 @@ def list_waits(waits: Waits, first: list[Row]) -> str:
     return "\n".join(lines)
 
 
+def _unreached(pairing: Pairing, stuck: Stuck) -> str:
+    """On a GPU the host runs on, so the table has the very call that is awaited."""
+    is_issued = all(stuck.row < len(pairing.columns[stuck.channel].get(rank, ())) for rank in stuck.absent)
+    return (
+        f"not reached by {name_ranks(stuck.absent)}{': issued, but queued behind another call' * is_issued}"
+    )
+
+
 def _cycle(pairing: Pairing, waits: Waits, cycle: Waits) -> Diagnosis:
     stuck = {(one.channel, one.row): one for mine in cycle.values() for one in mine}
     shown = list(stuck.values())[:MOST_TABLES]
-    tables = [
-        call_table(pairing, one.channel, {one.row: f"not reached by {name_ranks(one.absent)}"}, cycle)
-        for one in shown
-    ]
+    tables = [call_table(pairing, one.channel, {one.row: _unreached(pairing, one)}, cycle) for one in shown]
     places = ", and ".join(dict.fromkeys(f"in {one.call.kind} of {one.channel.group}" for one in shown))
     headline = f"{name_ranks(list(cycle))} wait for each other, {places}"
     details = "\n\n".join([list_waits(waits, list(stuck)), *tables])

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Mapping
 
-from streamschool.evidence.calls import BUFFERED_BYTES, Channel, Pairing
+from streamschool.evidence.calls import BUFFERED_BYTES, Call, Channel, Pairing
 from streamschool.evidence.hung.record import State
 from streamschool.evidence.waits import Row
 
@@ -13,9 +13,13 @@ Ended = Mapping[Channel, dict[int, int]]
 _ITEM_BYTES = {"float64": 8, "int64": 8, "float32": 4, "int32": 4, "float16": 2, "bfloat16": 2}
 
 
+def is_buffered(call: Call) -> bool:
+    return call.kind == "send" and call.elements * _ITEM_BYTES.get("".join(call.dtypes), 1) <= BUFFERED_BYTES
+
+
 def reopen_batches(pairing: Pairing, states: States, ended: Ended) -> None:
     """`ended` counts each batch whose partners were issued. Take back those whose partners never began."""
-    first_open, queues = _unsure(pairing, states, ended)
+    first_open, queues = unsure(pairing, states, ended)
 
     def has_begun(rank: int, channel: Channel, row: int) -> bool:
         places, queue = pairing.places[channel][rank], queues.get((rank, channel.group.name))
@@ -25,10 +29,8 @@ def reopen_batches(pairing: Pairing, states: States, ended: Ended) -> None:
         return places[row] <= front or states[channel][rank][row] in (State.STARTED, State.FINISHED)
 
     def can_end(rank: int, channel: Channel, row: int) -> bool:
-        call = pairing.columns[channel][rank][row]
-        size = call.elements * _ITEM_BYTES.get("".join(call.dtypes), 1)
-        is_buffered = call.kind == "send" and size <= BUFFERED_BYTES
-        return all(has_begun(one, channel, row) for one in ([rank] if is_buffered else ended[channel]))
+        needed = [rank] if is_buffered(pairing.columns[channel][rank][row]) else ended[channel]
+        return all(has_begun(one, channel, row) for one in needed)
 
     moved = True
     while moved:
@@ -43,7 +45,7 @@ def reopen_batches(pairing: Pairing, states: States, ended: Ended) -> None:
                 ended[channel][rank] = min(ended[channel][rank], row)
 
 
-def _unsure(
+def unsure(
     pairing: Pairing, states: States, ended: Ended
 ) -> tuple[dict[int, float], dict[tuple[int, str], deque[tuple[int, Row]]]]:
     """Each rank's first place that has not ended; and by group, its messages since its last finished call."""

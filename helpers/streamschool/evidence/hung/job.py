@@ -22,6 +22,7 @@ class Job:
         self.silent = {*self.world} - ranks.keys()
         self.pairing = Pairing({})
         self.states: dict[Channel, dict[int, bytearray]] = {}
+        self.numbers: dict[Channel, dict[int, Sequence[int]]] = {}  # a message's among its rank's
         self.ended: dict[Channel, dict[int, int]] = {}  # how many of a rank's calls are over
         self.early: set[int] = set()  # dumped before a call that others have finished
         self.lagging: dict[int, Row] = {}  # still in a call that others have finished
@@ -44,6 +45,7 @@ class Job:
         self.pairing.columns[channel] = {rank: track.calls for rank, track in tracks.items()}
         self.pairing.places[channel] = {rank: track.places for rank, track in tracks.items()}
         self.states[channel] = {rank: track.states for rank, track in tracks.items()}
+        self.numbers[channel] = {rank: track.numbers for rank, track in tracks.items()}
         self.ended[channel] = ended
 
     def _add_collectives(self, roster: Roster) -> None:

@@ -9,6 +9,7 @@ from streamschool.evidence.call_table import name_call
 from streamschool.evidence.calls import UNRECORDED, Call, Channel, name_ranks
 from streamschool.evidence.diagnosis import Diagnosis, counterpart, first_mismatch, list_waits, root_cause
 from streamschool.evidence.explanation import Explanation, Listing, Part
+from streamschool.evidence.hung.doubts import doubts_of
 from streamschool.evidence.hung.job import Job
 from streamschool.evidence.hung.lanes import Lane, lanes
 from streamschool.evidence.hung.record import State
@@ -26,6 +27,11 @@ _ADVICE = {
     "no-record": "A rank that dies leaves no record: read the launcher's log, and the system's, for {who}. "
     "If the file was only lost, add it, as the cause may lie further on.",
 }
+_UNSURE = (
+    "This backend records neither where a `batch_isend_irecv` ends, nor whether it finished. Compare the "
+    "order of these ranks' sends and receives, and see where their hosts stand, as with `py-spy dump`."
+)
+_STOPPED = "made no call after an earlier"
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -33,23 +39,28 @@ class HangExplanation(Explanation):
     kind = "hang"
     cause: str | None  # "not-called", "mismatch", "cycle" or "no-record"
     culprits: list[int]  # the ranks at the root, without those that only wait for them
+    candidates: list[int]  # where the records can't name the culprits, the ranks that may be
     ranks: list[int]  # that left a record
     missing: list[int]  # that left none
     waiting: list[int]  # with an unfinished call
-    sources: list[str]  # the lines of the calls at the root
+    sources: list[str]  # the lines of the calls at the root that wait or differ
     lanes: list[Lane] = field(default_factory=list)  # for the picture
 
     def facts(self) -> dict[str, Any]:
-        names = ("cause", "culprits", "ranks", "missing", "waiting", "sources")
+        names = ("cause", "culprits", "candidates", "ranks", "missing", "waiting", "sources")
         return {name: getattr(self, name) for name in names}
 
 
 def report(job: Job) -> HangExplanation:
     waits = job.waits()
-    found, lacking = _root(job, waits)
+    suspected, lacking = _root(job, waits)
+    found, candidates = (None, []) if lacking else _weigh(job, waits, suspected)
     cause = "no-record" if lacking else found.cause if found else None
     parts: list[Part]
-    if found:
+    if candidates:
+        headline, rows, culprits = _unsure(job, waits, suspected, candidates), list(awaited(waits)), []
+        parts = [_UNSURE, *([Listing(list_waits(waits, []))] if waits else [])]
+    elif found:
         headline, rows, culprits = _headline(job, waits, found), found.rows, found.culprits
         advice = _ADVICE[found.cause].format(who=name_ranks(culprits))
         parts = [advice, Listing(found.details.replace(" of this call", ""))]
@@ -58,19 +69,21 @@ def report(job: Job) -> HangExplanation:
         parts = [Listing(list_waits(waits, []))] if waits else []
     if calls := _calls(job, rows, waits, found):
         parts.insert(0, Listing("\n".join(f"{what}{_where(call)}" for what, call in calls)))
+    at_root = [call for what, call in calls if _STOPPED not in what]
     backends = sorted({roster.group.backend for roster in job.rosters})
     return HangExplanation(
         headline=headline,
         label=f"recorded by {name_ranks(list(job.ranks))}{', on ' * bool(backends)}{' and '.join(backends)}",
         parts=parts,
-        lessons=["08_hangs"] * bool(cause or waits),
-        notes=list(_notes(job, cause)),
+        lessons=["08_hangs"] * bool(cause or waits or candidates),
+        notes=list(_notes(job, cause, candidates)),
         cause=cause,
         culprits=culprits,
+        candidates=candidates,
         ranks=list(job.ranks),
         missing=sorted(job.silent),
         waiting=sorted(waits),
-        sources=list(dict.fromkeys(call.site[0] for _, call in calls if call.site)),
+        sources=list(dict.fromkeys(call.site[0] for call in at_root if call.site)),
         lanes=lanes(job, waits, found),
     )
 
@@ -84,6 +97,34 @@ def _root(job: Job, waits: Waits) -> tuple[Diagnosis | None, Channel | None]:
     if job.early or (job.lagging and not job.is_hooked and not (found and found.cause == "no-record")):
         return None, None  # the dumps are of different moments, so their waits prove nothing
     return (found, None) if found else (None, next(iter(job.open), None))
+
+
+def _weigh(job: Job, waits: Waits, found: Diagnosis | None) -> tuple[Diagnosis | None, list[int]]:
+    """Without the culprits that may only be waiting in a batch. If none is left, the candidates."""
+    if (found and found.cause != "not-called") or job.early:
+        return found, []
+    held, ends, tangled = doubts_of(job)
+    if not found:  # without stacks, every sound exchange looks like a deadlock at worst
+        has_sites = any(record.has_sites for mine in job.ranks.values() for record in mine)
+        return None, sorted(tangled) if waits or has_sites else []
+    if not (unsure := held.intersection(found.culprits) - waits.keys()):
+        return found, []
+    if unsure != set(found.culprits):
+        return root_cause(job.pairing, waits, job.silent | unsure), []
+    return None, sorted(unsure | ends | tangled)
+
+
+def _unsure(job: Job, waits: Waits, suspected: Diagnosis | None, candidates: list[int]) -> str:
+    who = name_ranks(candidates)
+    if suspected:
+        return (
+            f"The records can't tell which of {who} is at fault. {_headline(job, waits, suspected)} But a "
+            "rank that seems to have stopped may only be waiting in a batch of messages."
+        )
+    return (
+        f"The records can't tell whether {who} wait for each other. They do if each batch of messages held "
+        "up the next."
+    )
 
 
 def _headline(job: Job, waits: Waits, found: Diagnosis) -> str:
@@ -164,7 +205,7 @@ def _calls(job: Job, rows: Sequence[Row], waits: Waits, found: Diagnosis | None)
         if rank in waits:
             add(rank, "went on to", waits[rank][0].call)
         elif rank in job.pairing.last:
-            add(rank, "last called", job.pairing.columns[job.pairing.last[rank][1]][rank][-1])
+            add(rank, _STOPPED, job.pairing.columns[job.pairing.last[rank][1]][rank][-1])
     lines = islice(parties.items(), 2 * MOST_LINES)
     return [
         (f"  {name_ranks(sorted({*ranks}))} {verb} {name_call(call)}", call) for (verb, call), ranks in lines
@@ -175,18 +216,18 @@ def _where(call: Call) -> str:
     return "".join(f"\n      {'from' if depth else 'in'} {line}" for depth, line in enumerate(call.site[:3]))
 
 
-def _notes(job: Job, cause: str | None) -> Iterator[str]:
+def _notes(job: Job, cause: str | None, candidates: list[int]) -> Iterator[str]:
     records = [record for mine in job.ranks.values() for record in mine]
     if job.silent and cause not in ("no-record", None):
         yield f"There is no record of {name_ranks(sorted(job.silent))}."
-    if cause and not any(record.has_sites for record in records):
+    if (cause or candidates) and not any(record.has_sites for record in records):
         yield "There are no stacks. JSON never has them; a pickle does, unless `TORCH_INCLUDE_STACK_TRACE=0`."
     if any("gloo" in record.backends and not record.hooked for record in records):
         yield (
             "This release of Gloo records no sends or receives, no members of subgroups, and not whether a "
             "call ended well; that of torch 2.16 does. So a rank that seems idle may wait for a message."
         )
-    elif any(State.RETIRED in track.states for record in records for track in record.tracks.values()):
+    elif not candidates and any(State.RETIRED in one.states for r in records for one in r.tracks.values()):
         yield "Some calls, such as batched sends and receives, were recorded without whether they finished."
         if cause == "not-called":
             yield "So a rank that seems to have stopped after such a call may be waiting in it."
@@ -197,7 +238,7 @@ def _notes(job: Job, cause: str | None) -> Iterator[str]:
         )
     if not cause and any(record.only_active and not record.is_whole for record in records):
         yield "Finished calls were left out of the records, so they were not compared."
-    if not (cause or job.early or job.lagging):
+    if not (cause or candidates or job.early or job.lagging):
         yield from islice(_unanswered(job), MOST_LINES)
 
 
