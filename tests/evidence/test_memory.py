@@ -169,6 +169,14 @@ def layers_called_one_by_one():
         x = x.tanh()
 
 
+def weights_then_steps():
+    weights = []
+    for _ in range(4):
+        noise = block(4)
+        weights.append(noise * 2)
+    return weights, [block(1).numel() for _ in range(6)]
+
+
 def one_helper_for_several_buffers():
     a = block(2)
     b = block(2)
@@ -268,6 +276,7 @@ JOBS = {  # the job, the GPU's size in MiB, and the cause
     "thinned, no error": (lambda: thinned(then=int), 999, "fragmentation"),
     "thinned, then larger": (thinned_then_larger, 999, "fragmentation"),
     "thinned, gone": (lambda: len(thinned()), 999, "fragmentation"),
+    "growing sizes": (lambda: [block(12 * step).numel() for step in range(1, 10)], 999, "fragmentation"),
     "filled": (filled_until_the_error, 128, "fragmentation"),
     "interleaved": (interleaved, 128, "fragmentation"),
     "leak that fits badly": (lambda: kept_until_the_error(7), 256, "leak"),
@@ -298,7 +307,10 @@ JOBS = {  # the job, the GPU's size in MiB, and the cause
     "temporaries": (scalars_beside_temporaries, 999, None),
     "scalars": (scalars, 999, None),
 }
-SHORT = {"helper": (one_helper_for_several_buffers, 999, None)}  # too short to be called healthy
+SHORT = {  # too short to be called healthy
+    "helper": (one_helper_for_several_buffers, 999, None),
+    "weights": (weights_then_steps, 999, None),
+}
 
 
 @cache
@@ -387,6 +399,10 @@ def test_a_helper_that_several_lines_call_is_no_loop_and_its_caller_is_named(exp
     held = next(holder for holder in found.holders if holder.state == "allocated")
     assert found.cause is None and held.source == source("torch.empty(int(", "block")
     assert held.detail == f"called from {source('a = block(2)', 'one_helper_for_several_buffers')} (mostly)"
+
+
+def test_a_few_weights_are_no_leak(explained):
+    assert explained(snapshot("weights")).cause is None
 
 
 def test_what_a_loop_made_and_partly_let_go_is_not_growth(explained):

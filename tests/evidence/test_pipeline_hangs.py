@@ -49,7 +49,7 @@ def test_live_logs(backend, fault):
     assert not fault or hangs >= len(SEEDS) / 5  # buffers and waits that are put off forgive some faults
 
 
-def explained(pipeline, layout, folder, as_json=False):
+def explained(pipeline, layout, folder, form="pickle"):
     world = tuple(range(pipeline.stages))
     groups = {"0": flights.Group("0", "default_pg", world), "1": flights.Group("1", "back", world)}
     dumps = {}
@@ -57,14 +57,21 @@ def explained(pipeline, layout, folder, as_json=False):
         launches = [launch for verb, launch in steps if verb == "start"]
         program = [
             [
-                flights.Op(kind, groups[group], launch.line, LARGE, peer, batched=launch.is_batch)
+                flights.Op(
+                    kind,
+                    groups[group],
+                    launch.line * (form != "one line"),
+                    LARGE,
+                    peer,
+                    batched=launch.is_batch,
+                )
                 for kind, peer, group in launch.messages
             ]
             for launch in launches
         ]
         done = sum(map(pipeline.has_ended, launches))
-        dumps[rank] = flights.dump(rank, groups, program, done, layout, stacks=not as_json)
-    return explain(flights.write(folder, dumps, as_json=as_json))
+        dumps[rank] = flights.dump(rank, groups, program, done, layout, stacks=form != "json")
+    return explain(flights.write(folder, dumps, as_json=form == "json"))
 
 
 @pytest.mark.parametrize("fault", CAUSES)
@@ -78,21 +85,21 @@ def test_flight_records(layout, fault, tmp_path):
 
 
 @pytest.mark.parametrize("fault", CAUSES)
-@pytest.mark.parametrize("as_json", [False, True], ids=["pickle", "json"])
-def test_the_new_nccl_names_the_culprits_or_says_that_it_cannot_tell(as_json, fault, tmp_path):
+@pytest.mark.parametrize("form", ["pickle", "one line", "json"])
+def test_the_new_nccl_names_the_culprits_or_says_that_it_cannot_tell(form, fault, tmp_path):
     """Its records don't tell where a batch ends, or whether it held up those of another group."""
     sure = 0
     for seed in SEEDS:
         pipeline = Pipeline(seed, "nccl", fault, is_plain=True)
-        found = explained(pipeline, "nccl2", tmp_path / str(seed), as_json)
+        found = explained(pipeline, "nccl2", tmp_path / str(seed), form)
         if found.candidates:
             assert fault and (found.cause, found.culprits) == (None, []), seed
             assert len(found.candidates) > 1 and {*pipeline.culprits} <= {*found.candidates}, seed
             assert "can't tell" in found.headline and found.as_dict()["candidates"] == found.candidates
-        elif fault and as_json and not found.waiting:  # it reads like a sound job
+        elif fault and not found.waiting:  # it reads like a sound job
             assert not found.culprits and "can't rule a hang out" in found.headline, seed
         else:
             sure += 1
             assert (found.cause, found.culprits) == (CAUSES[fault], pipeline.culprits), seed
-    share = (0.1 if as_json else 0.4) if fault in ORDERS else 0.8 if fault and as_json else 1
+    share = (0.4 if form == "pickle" else 0.1) if fault in ORDERS else 0.8 if fault else 1
     assert sure >= share * len(SEEDS)

@@ -18,11 +18,12 @@ class Doubts(NamedTuple):
     held: set[int]  # the ranks that may be waiting
     ends: set[int]  # those that they wait for, and that are not known to wait
     tangled: set[int]  # those on a deadlock in some reading
+    apart: set[int]  # those whose batches can't be told from each other
 
 
 def doubts_of(job: Job) -> Doubts:
     if not (worst := _AtWorst(job)).queues:
-        return Doubts(set(), set(), set())
+        return Doubts(set(), set(), set(), set())
     waits = worst.waits()
     held, tangled = set(waits), set[int]()
     ends = {rank for ranks in awaited(waits).values() for rank in ranks} - held
@@ -32,11 +33,11 @@ def doubts_of(job: Job) -> Doubts:
         if not sum(map(worst.widen, cycle)):
             break
         waits = worst.waits()
-    return Doubts(held, ends, tangled)
+    return Doubts(held, ends, tangled, worst.apart)
 
 
 class _AtWorst:
-    """A launch begins when the one before has ended. Without stacks, every message is a launch."""
+    """A launch begins when the one before has ended. Unless stacks part them, every message is a launch."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -46,11 +47,18 @@ class _AtWorst:
         for channel, ended in job.ended.items() if any(rows.values()) else ():
             for rank, count in ended.items() if channel.group.backend == "nccl" else ():
                 rows[rank] += [(channel, at) for at in range(count, len(job.pairing.places[channel][rank]))]
+        self.apart = {  # without stacks; or with a message twice in one batch, as if a loop had made several
+            rank
+            for channel, columns in job.pairing.places.items()
+            for rank, places in columns.items()
+            if channel.tag is not None and places and rank in rows
+            if len({*places}) < len(places) or not job.pairing.columns[channel][rank][-1].site
+        }
         self.queues = {rank: self._launches(rank, mine) for rank, mine in rows.items() if mine}
         self.begun = dict.fromkeys(self.queues, 1)  # how many at the head of each queue
 
     def _order(self, rank: int, channel: Channel, row: int) -> tuple[float, int]:
-        is_apart = channel.tag is not None and not self.job.pairing.columns[channel][rank][row].site
+        is_apart = channel.tag is not None and rank in self.apart
         return self.job.pairing.places[channel][rank][row], is_apart and self.job.numbers[channel][rank][row]
 
     def _launches(self, rank: int, rows: list[Row]) -> deque[list[Row]]:

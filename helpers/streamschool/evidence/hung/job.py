@@ -205,7 +205,7 @@ def _last_meeting(tracks: Sequence[Track]) -> int:
     """One past the last finished call that can't finish without every member."""
     for row in reversed(range(max(track.states.rfind(State.FINISHED) + 1 for track in tracks))):
         calls = (track.calls[row] for track in tracks if row < len(track.calls))
-        if next((call for call in calls if call is not UNRECORDED), UNRECORDED).kind not in ONE_SIDED:
+        if (kinds := {call.kind for call in calls if call is not UNRECORDED}) and kinds.isdisjoint(ONE_SIDED):
             return row + 1
     return 0
 

@@ -8,6 +8,7 @@ from streamschool.evidence.call_table import name_call
 from streamschool.evidence.calls import UNRECORDED, Channel, name_ranks
 from streamschool.evidence.diagnosis import Diagnosis, counterpart
 from streamschool.evidence.hung.job import Job
+from streamschool.evidence.hung.record import State
 from streamschool.evidence.skips import overdue
 from streamschool.evidence.waits import Row, Waits
 
@@ -98,11 +99,13 @@ def _standing(job: Job, rank: int, channels: list[Channel], waits: Waits) -> tup
 
 def _around(job: Job, rank: int, at: Row, is_at_fault: bool) -> tuple[list[Box], list[Box]]:
     channel, middle = at
-    calls = job.pairing.columns[channel][rank]
+    calls, states = job.pairing.columns[channel][rank], job.states[channel][rank]
     before: list[Box] = []
     after: list[Box] = []
     for row in range(max(middle - BEFORE, 0), min(middle + AFTER, len(calls))):
-        look: Look = "over" if row < job.ended[channel][rank] else "waits" if row == middle else "queued"
+        # A call that differs can end on one rank and never on the others.
+        is_over = row < job.ended[channel][rank] and (row < middle or states[row] >= State.RETIRED)
+        look: Look = "over" if is_over else "waits" if row == middle else "queued"
         tensors = name_call(calls[row]).removeprefix(calls[row].kind).strip()
         box = Box(calls[row].kind, tensors, "differs" if is_at_fault and row == middle else look)
         (before if row < middle else after).append(box)

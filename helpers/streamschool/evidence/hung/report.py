@@ -58,11 +58,13 @@ def report(job: Job) -> HangExplanation:
     cause = "no-record" if lacking else found.cause if found else None
     parts: list[Part]
     if candidates:
-        headline, rows, culprits = _unsure(job, waits, suspected, candidates), list(awaited(waits)), []
+        headline, rows, culprits = _unsure(suspected, candidates), list(awaited(waits)), []
         parts = [_UNSURE, *([Listing(list_waits(waits, []))] if waits else [])]
     elif found:
         headline, rows, culprits = _headline(job, waits, found), found.rows, found.culprits
         advice = _ADVICE[found.cause].format(who=name_ranks(culprits))
+        if found.cause == "mismatch" and (done := _finished(job, rows[0])):
+            advice += f" This one finished on {name_ranks(done)} all the same, so don't trust its result."
         parts = [advice, Listing(found.details.replace(" of this call", ""))]
     else:
         headline, rows, culprits = _no_culprit(job, waits, lacking), list(awaited(waits)), []
@@ -103,10 +105,9 @@ def _weigh(job: Job, waits: Waits, found: Diagnosis | None) -> tuple[Diagnosis |
     """Without the culprits that may only be waiting in a batch. If none is left, the candidates."""
     if (found and found.cause != "not-called") or job.early:
         return found, []
-    held, ends, tangled = doubts_of(job)
-    if not found:  # without stacks, every sound exchange looks like a deadlock at worst
-        has_sites = any(record.has_sites for mine in job.ranks.values() for record in mine)
-        return None, sorted(tangled) if waits or has_sites else []
+    held, ends, tangled, apart = doubts_of(job)
+    if not found:  # taken apart, every sound exchange is a deadlock
+        return None, sorted(tangled) if waits or tangled.isdisjoint(apart) else []
     if not (unsure := held.intersection(found.culprits) - waits.keys()):
         return found, []
     if unsure != set(found.culprits):
@@ -114,17 +115,24 @@ def _weigh(job: Job, waits: Waits, found: Diagnosis | None) -> tuple[Diagnosis |
     return None, sorted(unsure | ends | tangled)
 
 
-def _unsure(job: Job, waits: Waits, suspected: Diagnosis | None, candidates: list[int]) -> str:
+def _unsure(suspected: Diagnosis | None, candidates: list[int]) -> str:
     who = name_ranks(candidates)
     if suspected:
         return (
-            f"The records can't tell which of {who} is at fault. {_headline(job, waits, suspected)} But a "
-            "rank that seems to have stopped may only be waiting in a batch of messages."
+            f"The records can't tell which of {who} is at fault: one that seems to have stopped may only be "
+            "waiting in a batch of messages."
         )
     return (
         f"The records can't tell whether {who} wait for each other. They do if each batch of messages held "
         "up the next."
     )
+
+
+def _finished(job: Job, at: Row) -> list[int]:
+    channel, row = at
+    return [
+        rank for rank, one in job.states[channel].items() if row < len(one) and one[row] == State.FINISHED
+    ]
 
 
 def _headline(job: Job, waits: Waits, found: Diagnosis) -> str:

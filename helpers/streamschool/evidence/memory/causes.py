@@ -16,6 +16,7 @@ When = Literal["out of memory", "peak", "dump", "start"]  # the last, if the his
 MiB = 1 << 20
 SMALLEST_PILE = 4 * MiB
 SMALLEST_WASTE = 64 * MiB  # every stream's pool begins with 22 MiB
+MOST_IDLE = 3  # times the bytes that were ever in use at once
 MOST_IN_FLIGHT = 3  # a prefetch rightly keeps so many blocks pending
 
 
@@ -196,6 +197,9 @@ def _wasted_cache(device: Lifetimes, at_peak: Account) -> Account | None:
     gaps = total(piece for piece in account.cache(own=True) if piece.is_gap)
     if total(piece for piece in account.cache(own=False) if not piece.pool.private) >= enough:
         account.cause = "stranded-cache"
-    elif taken and Pool.of(taken) == account.pool and gaps >= max(enough, taken["size"]):
-        account.cause = "fragmentation"
+    elif taken and Pool.of(taken) == account.pool:
+        # Idle segments go back to CUDA when it runs out, so it takes far more of them.
+        outgrown = total(account.cache(own=True)) - device.memory[BEFORE].reserved
+        if gaps >= max(enough, taken["size"]) or outgrown >= max(enough, MOST_IDLE * at_peak.active):
+            account.cause = "fragmentation"
     return account if account.cause else None

@@ -148,13 +148,15 @@ class _Steps:
             yield Growth(place.source, nbytes, len(rounds), per_step, births[-1]), is_sure
 
     def _are_whole_steps(self, rounds: list[list[Block]]) -> bool:
-        """Between each two, another line of the loop made something, such as a batch."""
-        source = rounds[0][0].place.source
+        """Between each two, another line of the loop made something, such as a batch. Little followed."""
+        if len(rounds) < FEWEST_TRAINING_STEPS:
+            return False
+        source, starts = rounds[0][0].place.source, [bisect_left(self.births, r[0].born) for r in rounds]
         between = (
-            self.new[bisect_right(self.births, before[-1].born) : bisect_left(self.births, after[0].born)]
-            for before, after in pairwise(rounds)
+            self.new[bisect_right(self.births, before[-1].born) : start]
+            for before, start in zip(rounds, starts[1:], strict=False)
         )
-        return len(rounds) >= FEWEST_TRAINING_STEPS and all(
+        return len(self.new) - starts[-1] <= 2 * (starts[-1] - starts[-2]) and all(
             any(b.place.part is Part.LOOP and b.place.source != source for b in some) for some in between
         )
 

@@ -6,7 +6,15 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from streamschool.evidence.explanation import Explanation, Grid, Part
-from streamschool.evidence.memory.causes import SMALLEST_PILE, Account, Cause, Request, When, total
+from streamschool.evidence.memory.causes import (
+    SMALLEST_PILE,
+    SMALLEST_WASTE,
+    Account,
+    Cause,
+    Request,
+    When,
+    total,
+)
 from streamschool.evidence.memory.growth import Growth
 from streamschool.evidence.memory.holders import EARLIER, Holder, Piece, holders_of
 from streamschool.text import format_bytes as size
@@ -37,6 +45,11 @@ _PRIVATE = (
     "A CUDA graph or a `MemPool` keeps a private pool for as long as it lives, and `empty_cache()` can't "
     "take that back. Delete those that are no longer needed, and let graphs that never run at once share "
     "one: `torch.cuda.graph(second, pool=first.pool())`."
+)
+_OUTGROWN = (
+    "Sizes grew, and a segment can't serve a request that is larger than itself. Idle ones go back to CUDA "
+    "when it runs out, which stalls the job, and until then nothing else can have them. Run the largest "
+    f"batch first, pad to a few sizes, or set `{_EXPANDABLE}`."
 )
 _LATE = (
     "If the job ran out of memory, its tensors were freed before the dump, as they are when the exception "
@@ -115,9 +128,16 @@ def _advice(device: Lifetimes, account: Account) -> str:
     others = account.cache(own=False)
     if account.cause == "stranded-cache" and 2 * total(p for p in others if p.pool.private) > total(others):
         return _PRIVATE
+    if account.cause == "fragmentation" and not _is_mostly_gaps(account):
+        return _OUTGROWN
     if account.cause == "fragmentation" and not _is_expandable(device):
         return f"{_ADVICE[account.cause]} Or set `{_EXPANDABLE}`, which gives back the gaps' pages."
     return _ADVICE.get(account.cause, "")
+
+
+def _is_mostly_gaps(account: Account) -> bool:
+    own = account.cache(own=True)
+    return 2 * total(piece for piece in own if piece.is_gap) >= total(own)
 
 
 def _is_expandable(device: Lifetimes) -> bool:
@@ -145,9 +165,10 @@ def _headline(device: Lifetimes, account: Account, holders: list[Holder]) -> str
             )
         case "fragmentation":
             own = account.cache(own=True)
+            where = "beside blocks" if _is_mostly_gaps(account) else "in idle segments"
             what = (
                 f"fragmentation. {size(total(own))} is cached, but in pieces of at most "
-                f"{size(max(piece.nbytes for piece in own))}, most of all beside blocks from "
+                f"{size(max(piece.nbytes for piece in own))}, most of all {where} from "
                 f"{_largest(own, 'source')}"
             )
         case "stranded-cache":
@@ -243,6 +264,9 @@ def _notes(device: Lifetimes, account: Account, holders: list[Holder]) -> Iterat
             f"{size(account.totals.pending)} is pending: freed, but waiting for another stream. It is a few "
             "blocks, as in a prefetch, and no pile."
         )
+    most = max(sample.reserved for sample in device.memory.values())
+    if not account.cause and most - account.totals.reserved >= max(SMALLEST_WASTE, most / 3):
+        yield f"At another time {size(most)} was reserved, though no more was in use. The rest was cache."
     if doubt := _doubt(account):
         yield (
             f"{doubt.source} ran {doubt.steps:,} times, and {size(doubt.nbytes)} of its tensors are still "
