@@ -13,6 +13,8 @@ from streamschool.evidence.hung.batches import is_buffered, unsure
 from streamschool.evidence.hung.job import Job
 from streamschool.evidence.waits import Row, Stuck, awaited, on_cycles
 
+MOST_READINGS = 64  # past them, every rank that may still wait is a candidate
+
 
 class Doubts(NamedTuple):
     held: set[int]  # the ranks that may be waiting
@@ -27,12 +29,16 @@ def doubts_of(job: Job) -> Doubts:
     waits = worst.waits()
     held, tangled = set(waits), set[int]()
     ends = {rank for ranks in awaited(waits).values() for rank in ranks} - held
-    while cycle := on_cycles(waits):
+    for _ in range(MOST_READINGS):
+        if waits.keys() <= tangled or not (cycle := on_cycles(waits)):
+            break
         tangled.update(cycle)
         # Suppose that these ranks had begun one more, to find the deadlocks of the kinder readings too.
         if not sum(map(worst.widen, cycle)):
             break
         waits = worst.waits()
+    else:
+        tangled.update(waits)
     return Doubts(held, ends, tangled, worst.apart)
 
 

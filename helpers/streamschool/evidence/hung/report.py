@@ -105,6 +105,8 @@ def _weigh(job: Job, waits: Waits, found: Diagnosis | None) -> tuple[Diagnosis |
     """Without the culprits that may only be waiting in a batch. If none is left, the candidates."""
     if (found and found.cause != "not-called") or job.early:
         return found, []
+    if not (waits or any(record.has_sites for mine in job.ranks.values() for record in mine)):
+        return None, []
     held, ends, tangled, apart = doubts_of(job)
     if not found:  # taken apart, every sound exchange is a deadlock
         return None, sorted(tangled) if waits or tangled.isdisjoint(apart) else []
