@@ -70,7 +70,7 @@ def test_a_prefetch_that_fsdp2_drops_at_the_end_of_a_step_is_silent_unless_its_w
         is_ignored = "torch.accelerator" in inspect.getsource(FSDPParamGroup.finalize_backward)  # 2.11, 2.13
         assert [finding.kind for finding in report.findings] == ["use-after-free"] * is_ignored, report
         assert any("does nothing" in remark for remark in report.remarks) == is_ignored
-        assert len(report.ops("all_gather")) == 5
+        assert len(report.ops(lambda op: op.kind == "collective" and op.name == "all_gather")) == 5
 
 
 @pytest.mark.parametrize("fixed", [False, True])

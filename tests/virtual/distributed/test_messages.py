@@ -1,4 +1,4 @@
-"""Which sends and receives pair up on the old NCCL group, by its source."""
+"""Which sends and receives pair up on the old NCCL group."""
 
 import pytest
 import torch
@@ -6,25 +6,34 @@ import torch.distributed as dist
 
 from streamschool import RankError, Ranks
 
+IS_NEW = pytest.mark.skipif(torch.__version__ >= "2.15", reason="a real group is the new kind")
+
+
+@pytest.fixture(params=["virtual", pytest.param("cuda", marks=[pytest.mark.gpu, IS_NEW])])
+def ranks(request):
+    with Ranks(2, request.param, env={"STREAMSCHOOL_VIRTUAL_NCCL": "nccl-legacy"}) as ranks:
+        yield ranks
+
 
 def relay(rank, world_size, eager, batching_ranks):
+    group = None
     if not eager:
         dist.group.WORLD.bound_device_id = None
+        group = dist.new_group()
     x, call = torch.full((2,), 7.0 - rank, device="cuda"), dist.irecv if rank else dist.isend
     if rank in batching_ranks:
-        dist.batch_isend_irecv([dist.P2POp(call, x, 1 - rank)])[0].wait()
+        dist.batch_isend_irecv([dist.P2POp(call, x, 1 - rank, group)])[0].wait()
     else:
-        call(x, 1 - rank).wait()
+        call(x, 1 - rank, group).wait()
     return x[0].item()
 
 
 @pytest.mark.parametrize(("eager", "batching_ranks"), [(True, [0]), (False, [0, 1]), (False, [])])
-def test_messages_on_one_communicator_pair_up(eager, batching_ranks):
-    with Ranks(2, "virtual", backend="nccl-legacy") as ranks:
-        assert ranks.run(relay, eager, batching_ranks) == [7, 7]
+def test_messages_on_one_communicator_pair_up(ranks, eager, batching_ranks):
+    assert ranks.run(relay, eager, batching_ranks) == [7, 7]
 
 
-def test_without_device_id_a_batched_send_misses_an_unbatched_receive():
-    ranks = Ranks(2, "virtual", backend="nccl-legacy", timeout=1)
-    with ranks, pytest.raises(RankError, match="timed out"):
+def test_without_device_id_a_batched_send_misses_an_unbatched_receive(ranks):
+    ranks.timeout = 6 if ranks.device == "cuda" else 1
+    with pytest.raises(RankError, match="timed out"):
         ranks.run(relay, False, [0])

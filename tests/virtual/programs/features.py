@@ -195,3 +195,12 @@ def a_stale_part_of_a_flat_parameter_may_be_asked_its_size():
         flat += 1
     with torch.cuda.stream(Stream()), ThreadPoolExecutor(1) as pool:
         return [part.numel(), pool.submit(part.numel).result()]
+
+
+@gives(([2.0, 4.0, 6.0, 8.0], 10.0))
+def data_parallel_sums_its_replicas_gradients():
+    layer = torch.nn.Linear(1, 1, bias=False, device="cuda")
+    torch.nn.init.constant_(layer.weight, 2)
+    outputs = torch.nn.DataParallel(layer, [0, 0])(torch.arange(1.0, 5.0).view(4, 1))
+    outputs.sum().backward()
+    return outputs.flatten().tolist(), first(layer.weight.grad)

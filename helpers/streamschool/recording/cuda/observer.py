@@ -271,9 +271,10 @@ class Observer(OperatorMode):
         device, issued = max(device, first), issued - self.origin
         op = (Notes.OPERATOR, name, kind, thread.host, thread.site or current_site(), returned)
         if device >= 0:
-            lane = self.current_stream(device)
+            lane, is_copy = self.current_stream(device), kind == "copy" or name == "_foreach_copy_"
             self.notes += (*op, lane, issued, on_stream, blocks, inside or None, picks)
-            if on_host and not inside and any(touch.writes for touch in on_host):  # pageable memory
+            # A copy to pageable memory blocks unseen. Attention's results on the CPU are only its seeds.
+            if is_copy and not inside and any(touch.writes for touch in on_host):
                 self.signal("stream_sync", None, lane, Sync.OPERATOR, BLOCKING["copy_"])
             elif not inside and kind == "copy":
                 self._note_aliases(touched)

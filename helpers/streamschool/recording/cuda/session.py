@@ -1,5 +1,6 @@
 """Begin and end a recording on real CUDA."""
 
+import gc
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -40,6 +41,8 @@ def tracing_cuda(log: Log, *, times: bool) -> Iterator[Observer]:
     if _running:
         raise RuntimeError("record and check cannot be nested on real CUDA; analyse the outer trace instead")
     torch.cuda.init()
+    if times:
+        gc.collect()  # now, or it could stop the host for 100 ms in the middle of the timeline
     is_native = torch.cuda.get_allocator_backend() == "native"
     if not is_native:
         log.unseen("allocations and frees, because the allocator is not PyTorch's own")
