@@ -56,3 +56,5 @@ def profiler_patches(
 
     for name, wrapper in ("__init__", init), ("_start_trace", start), ("__exit__", stop):
         yield wrapping(torch.autograd.profiler.profile, name, wrapper)  # type: ignore[arg-type]
+    activity = torch.profiler.ProfilerActivity
+    yield torch.autograd, "_supported_activities", lambda: {activity.CPU, activity.CUDA}  # the default ones

@@ -141,3 +141,10 @@ def test_a_collective_lasts_until_the_late_rank_has_joined(tmp_path):
     assert early["name"] == "ncclDevKernel_AllReduce"
     assert (early["args"]["Collective name"], early["args"]["Process Group Name"]) == ("allreduce", "0")
     assert end(early) == pytest.approx(end(late)) and early["dur"] - late["dur"] == pytest.approx(10_000)
+
+
+def test_the_gpu_is_profiled_by_default(tmp_path):
+    with virtual_gpus():
+        with profile() as profiler:
+            torch.ones(1, device="cuda").neg()
+        assert names(exported(profiler, tmp_path), "kernel") == ["ones", "neg"]
