@@ -152,7 +152,7 @@ def tracing(log: Log) -> Iterator[Tracer]:
             tracer.sample(allocator, machine.host)
     patches: list[Patch] = [(machine, "tracer", tracer), (machine.schedule, "on_end", tracer.on_end)]
     patches += [(errors, "listeners", [tracer.on_refusal])]
-    with patched(patches), _settling(machine):
+    with machine.memory.sampling(), patched(patches), _settling(machine):
         try:
             yield tracer
         finally:

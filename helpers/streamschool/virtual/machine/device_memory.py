@@ -4,9 +4,11 @@ import gc
 import os
 import warnings
 from collections import deque
-from collections.abc import Callable, Hashable, MutableMapping
+from collections.abc import Callable, Hashable, Iterator, MutableMapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
@@ -17,7 +19,7 @@ from streamschool.internals.host_access import LEFT_OVER
 from streamschool.internals.indexed_cpu import with_flags_of
 from streamschool.internals.modes import is_intercepted, plain_torch
 from streamschool.trace.frames import current_site
-from streamschool.trace.steps import Alloc, Free, RecordStream, Sync
+from streamschool.trace.steps import Alloc, Free, RecordStream, Site, Sync
 from streamschool.virtual.event_queues import Policy
 from streamschool.virtual.machine.devices import Devices
 from streamschool.virtual.machine.schedule import Task, Timeline
@@ -84,9 +86,8 @@ class DeviceMemory:
         self.allocators = [
             CachingAllocator(_Driver(self, at), capacity, policy, at) for at in range(buffers.MAX_DEVICES)
         ]
-        for allocator in self.allocators:
-            allocator.observers.append(partial(self._sample, allocator))
         self.live = 0  # buffers
+        self.has_graphs = False  # whose replays may use a block after its free
         self._in_allocator = False  # which is not re-entrant
         self._dropped: deque[tuple[int, Block]] = deque()
 
@@ -138,7 +139,8 @@ class DeviceMemory:
         """Called by a finalizer, so at any moment. `collect` frees the block before anything else happens."""
         self.live -= 1
         if buffer.block:
-            buffer.block.freed_at = current_site()
+            if self.has_graphs or self.allocators[buffer.device].observers:  # else nobody will ask
+                buffer.block.freed_at = current_site()
             if (tracer := self.machine.tracer) and tracer.log.has_threads and is_intercepted():
                 buffer.block.freed_by = tracer.lane(self.machine.host)
             self._dropped.append((buffer.device, buffer.block))
@@ -156,12 +158,21 @@ class DeviceMemory:
                 while self._dropped:
                     device, block = self._dropped.popleft()
                     if machine.tracer:
-                        owner = cast(Timeline, block.stream)
-                        machine.tracer.add_block_step(Free, block, owner, machine.host, block.freed_at)
+                        owner, site = cast(Timeline, block.stream), block.freed_at or Site()
+                        machine.tracer.add_block_step(Free, block, owner, machine.host, site)
                     self.allocators[device].free(block)
                 return function(*args, **kwargs)
             finally:
                 self._in_allocator = False
+
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        """Give the machine's tracer the allocators' totals whenever they change."""
+        with ExitStack() as stack:
+            for allocator in self.allocators:
+                allocator.observers.append(sample := partial(self._sample, allocator))
+                stack.callback(allocator.observers.remove, sample)
+            yield
 
     def _sample(self, allocator: CachingAllocator, action: Action, block: Block) -> None:
         if self.machine.tracer and (action != "free_requested" or block.used_on):

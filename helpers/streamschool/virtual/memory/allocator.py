@@ -46,6 +46,7 @@ class CachingAllocator:
         self.capacity = capacity
         self.device = device
         self.fraction = 1.0
+        self.allocated = self.in_use = self.reserved = 0  # bytes; those in use are allocated or pending
         self.stats = Stats()
         self.observers: list[Observer] = []  # each is called after the counters have changed
         self.on_failure: Callable[[int, Pool], None] = lambda size, pool: None  # before the error is raised
@@ -58,20 +59,13 @@ class CachingAllocator:
         self.deferred: list[Block] = []  # freed meanwhile, and in need of events
 
     @property
-    def allocated(self) -> int:
-        return self.stats.current("allocated_bytes")
-
-    @property
     def pending(self) -> int:
-        return self.stats.current("active_bytes") - self.allocated
-
-    @property
-    def reserved(self) -> int:
-        return self.stats.current("reserved_bytes")
+        return self.in_use - self.allocated
 
     def malloc(self, nbytes: int, stream: Hashable, private: PoolId = NO_POOL) -> Block:
         """A block of at least `nbytes`, owned by `stream`. Empty tensors have no block, so `nbytes` > 0."""
-        self._process_events()
+        if self.waiting:
+            self._process_events()
         size = nbytes + -nbytes % GRAIN
         key = (stream, size <= LARGEST_SMALL, private)
         pool = self.pools.get(key) or self.pools.setdefault(key, Pool(*key))
@@ -79,9 +73,7 @@ class CachingAllocator:
             self._grow(pool, size)
         block.state, block.requested = "allocated", nbytes
         self.active[block.address] = block
-        self._count("allocation", "allocated_bytes", block, 1)
-        self._count_active(block, 1)
-        self._notify("alloc", block)
+        self._count("alloc", block, 1, 1, 0)
         return block
 
     def record_stream(self, block: Block, stream: Hashable) -> None:
@@ -90,8 +82,7 @@ class CachingAllocator:
 
     def free(self, block: Block) -> None:
         block.state = "pending"
-        self._count("allocation", "allocated_bytes", block, -1)
-        self._notify("free_requested", block)
+        self._count("free_requested", block, -1, 0, 0)
         if not block.used_on:
             self._recycle(block)
         elif self.capturing:
@@ -144,8 +135,7 @@ class CachingAllocator:
             for block in () if self.graphs[pool.id] else pool.pop_whole_segments():
                 self.driver.free(block.address)
                 self.stats.counts["num_device_free"] += 1
-                self._count("segment", "reserved_bytes", block, -1)
-                self._notify("segment_free", block)
+                self._count("segment_free", block, 0, 0, -1)
 
     def use(self, policy: Policy) -> None:
         """Hands whatever is pending over to a new queue."""
@@ -176,8 +166,7 @@ class CachingAllocator:
     def _recycle(self, block: Block) -> None:
         del self.active[block.address]
         block.segment.pool.give_back(block)
-        self._count_active(block, -1)
-        self._notify("free_completed", block)
+        self._count("free_completed", block, 0, -1, 0)
 
     def _grow(self, pool: Pool, request: int) -> None:
         """Takes a new segment. If there is no room, it empties the cache and tries once more."""
@@ -192,8 +181,7 @@ class CachingAllocator:
         block = Block(Segment(address, size, pool), address, size)
         pool.add(block)
         self.stats.counts["num_device_alloc"] += 1
-        self._count("segment", "reserved_bytes", block, 1)
-        self._notify("segment_alloc", block)
+        self._count("segment_alloc", block, 0, 0, 1)
 
     def _ask_driver(self, size: int) -> int | None:
         return self.driver.malloc(size) if self.reserved + size <= self.fraction * self.capacity else None
@@ -209,19 +197,24 @@ class CachingAllocator:
             f"{show(self.reserved - self.allocated)} is reserved by PyTorch but unallocated."
         )
 
-    def _count(self, pieces: str, nbytes: str, block: Block, sign: int) -> None:
-        pool = block.segment.pool.name
-        self.stats.add(pieces, pool, sign)
-        self.stats.add(nbytes, pool, sign * block.size)
-
-    def _count_active(self, block: Block, sign: int) -> None:
-        pool = block.segment.pool
-        self._count("active", "active_bytes", block, sign)
-        self.stats.add("requested_bytes", pool.name, sign * block.requested)
-        self.stats.add("inactive_split", pool.name, pool.split_count)
-        self.stats.add("inactive_split_bytes", pool.name, pool.split_bytes)
+    def _count(self, action: Action, block: Block, allocated: int, in_use: int, reserved: int) -> None:
+        """Each number is 1 if the block has become that, and -1 if it has ceased to be."""
+        pool, size = block.segment.pool, block.size
+        self.allocated += allocated * size
+        self.in_use += in_use * size
+        self.reserved += reserved * size
+        self.stats.add(
+            pool.is_small,
+            allocated,
+            in_use,
+            reserved,
+            pool.split_count,
+            allocated * size,
+            in_use * size,
+            reserved * size,
+            pool.split_bytes,
+            in_use * block.requested,
+        )
         pool.split_count = pool.split_bytes = 0
-
-    def _notify(self, action: Action, block: Block) -> None:
         for observer in self.observers:
             observer(action, block)

@@ -56,10 +56,9 @@ class _History:
         self.allocators = allocators
         self.now = now
         self.entries: list[deque[dict]] = [deque(maxlen=0) for _ in allocators]
-        self.has_stacks = False
+        self.has_stacks = self.is_observing = False
         self.stacks: dict[tuple[int, int], list[dict]] = {}  # of active blocks, by device and address
         for allocator in allocators:
-            allocator.observers.append(partial(self._note, allocator.device))
             allocator.on_failure = partial(self._note_failure, allocator)
 
     def record(
@@ -70,7 +69,9 @@ class _History:
         max_entries: int | None = None,
         device: Any = None,
     ) -> None:
-        self.has_stacks = bool(enabled and context)
+        for allocator in () if self.is_observing else self.allocators:
+            allocator.observers.append(partial(self._note, allocator.device))
+        self.has_stacks, self.is_observing = bool(enabled and context), True
         length = max_entries if enabled in ("all", True) else 0
         self.entries = [deque(entries, maxlen=length) for entries in self.entries]
 

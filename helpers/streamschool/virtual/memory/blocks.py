@@ -3,7 +3,7 @@
 from bisect import bisect_left, insort
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from itertools import pairwise
+from operator import attrgetter
 from typing import Any, Literal
 
 from streamschool.trace.history import GRAIN
@@ -38,11 +38,11 @@ class Block:
     segment: Segment
     address: int
     size: int
+    before: "Block | None" = field(default=None, repr=False)
+    after: "Block | None" = field(default=None, repr=False)
     state: Literal["allocated", "pending", "cached"] = "cached"
     requested: int = 0
     used_on: list[Hashable] = field(default_factory=list)  # recorded streams whose work may be unfinished
-    before: "Block | None" = field(default=None, repr=False)
-    after: "Block | None" = field(default=None, repr=False)
     freed_at: Any = None  # the site, if the allocator hears of the free only later
     freed_by: Any = None  # and the thread's lane
 
@@ -63,66 +63,61 @@ class Block:
         return self.size < self.segment.size
 
 
-def _fit(block: Block) -> tuple[int, int]:
-    return block.size, block.address
-
-
-def _link(*blocks: Block | None) -> None:
-    for left, right in pairwise(blocks):
-        if left:
-            left.after = right
-        if right:
-            right.before = left
+_fit = attrgetter("size", "address")
 
 
 class Pool:
     """The cached blocks of one stream and one size class, in a private pool or in none."""
 
     def __init__(self, stream: Hashable, small: bool, id: PoolId = NO_POOL) -> None:
-        self.stream, self.id = stream, id
+        self.stream, self.is_small, self.id = stream, small, id
         self.name = "small_pool" if small else "large_pool"
         self.least_rest = GRAIN if small else LARGEST_SMALL + 1
         self.cached: list[Block] = []  # by size, then address
         self.split_count = self.split_bytes = 0  # change in cached part-segments since the stats were updated
 
     def add(self, block: Block) -> None:
+        """Caches a block, and makes its neighbours point to it."""
         insort(self.cached, block, key=_fit)
-        self._count(block, 1)
+        if block.before:
+            block.before.after = block
+        if block.after:
+            block.after.before = block
+        if block.size < block.segment.size:
+            self.split_count += 1
+            self.split_bytes += block.size
 
-    def remove(self, block: Block) -> None:
-        del self.cached[bisect_left(self.cached, _fit(block), key=_fit)]
-        self._count(block, -1)
-
-    def _count(self, block: Block, sign: int) -> None:
-        if block.is_split:
-            self.split_count += sign
-            self.split_bytes += sign * block.size
+    def _pop(self, size: int, address: int) -> Block | None:
+        """The first cached block from that size and address on."""
+        index = bisect_left(self.cached, (size, address), key=_fit)
+        if index == len(self.cached):
+            return None
+        block = self.cached.pop(index)
+        if block.size < block.segment.size:
+            self.split_count -= 1
+            self.split_bytes -= block.size
+        return block
 
     def take(self, size: int) -> Block | None:
         """Cuts `size` bytes from the smallest block that has them. A rest too small to use stays attached."""
-        index = bisect_left(self.cached, (size, 0), key=_fit)
-        if index == len(self.cached):
-            return None
-        block = self.cached[index]
-        self.remove(block)
-        if block.size - size >= self.least_rest:
-            rest = Block(block.segment, block.address + size, block.size - size)
+        block = self._pop(size, 0)
+        if block and block.size - size >= self.least_rest:
+            self.add(Block(block.segment, block.address + size, block.size - size, block, block.after))
             block.size = size
-            _link(block, rest, block.after)
-            self.add(rest)
         return block
 
     def give_back(self, block: Block) -> None:
         """Caches the block's bytes, merged with cached neighbours."""
         first = last = block
-        if block.before and block.before.state == "cached":
-            self.remove(first := block.before)
-        if block.after and block.after.state == "cached":
-            self.remove(last := block.after)
-        merged = Block(block.segment, first.address, last.address + last.size - first.address)
-        _link(first.before, merged, last.after)
+        if (before := block.before) and before.state == "cached":
+            self._pop(before.size, before.address)
+            first = before
+        if (after := block.after) and after.state == "cached":
+            self._pop(after.size, after.address)
+            last = after
+        size = last.address + last.size - first.address
+        self.add(Block(block.segment, first.address, size, first.before, last.after))
         block.state, block.before, block.after = "cached", None, None
-        self.add(merged)
 
     def pop_whole_segments(self) -> list[Block]:
         whole = [block for block in self.cached if not block.is_split]

@@ -88,6 +88,7 @@ class Graph:
         allocator = machine.memory.allocators[device]
         with machine.lock:
             machine.memory.exclusive(allocator.begin_capture, pool)
+            machine.memory.has_graphs = True
             self._release = weakref.finalize(self, allocator.release_pool, pool)
             self._begun = Capture(machine.captures, stream, capture_error_mode, pool)
         _generators[self._begun] = [torch.cuda.default_generators[device], *self._generators]
