@@ -182,10 +182,11 @@ class DeviceMemory:
         """Turn the tensors that outlive the machine into plain CPU tensors, with their values."""
         storages: WeakKeyDictionary[Buffer, torch.UntypedStorage] = WeakKeyDictionary()
         types = _subclasses(torch.Tensor)
+        self.machine.schedule.catch_up()
         for generation in range(3):  # the young ones are few, and usually hold them all
-            for item in gc.get_objects(generation) if self.live else ():
-                if type(item) in types:
-                    self._bring_home(item, storages)
+            items = gc.get_objects(generation) if self.live else []
+            for tensor in compress(items, map(types.__contains__, map(type, items))):
+                self._bring_home(tensor, storages)
         self.segments.clear()
 
     def _bring_home(self, tensor: torch.Tensor, storages: MutableMapping[Buffer, Any]) -> None:

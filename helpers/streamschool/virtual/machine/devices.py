@@ -189,6 +189,7 @@ class Devices:
     def keep_settings(self) -> None:
         """Torch's global settings are about to change, but not for what is queued."""
         with self.lock:
+            self.schedule.catch_up()
             now = settings.current()
             for stream in self.streams.values():
                 for task in takewhile(lambda task: not task.settings, reversed(stream.tasks)):
@@ -355,10 +356,13 @@ class Devices:
                 self.schedule.drain()
             else:
                 self.schedule.advance(float("inf"))
+            self.schedule.catch_up()
             self.host.time = max([self.host.time, *(stream.time for stream in self.streams.values())])
 
     def raise_fault(self) -> None:
         """As on CUDA, a kernel's error surfaces at a later wait, and at every wait after that."""
+        with self.lock:
+            self.schedule.catch_up()
         if self.schedule.fault:
             task, error = self.schedule.fault
             self.fault_reported = True

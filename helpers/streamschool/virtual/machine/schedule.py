@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from dataclasses import dataclass, field
+from functools import partial
 from heapq import heappop, heappush
 from random import Random
 from typing import Any
@@ -16,6 +17,22 @@ from streamschool.trace.steps import Role, Site, Step
 from streamschool.virtual.errors import DeadlockError
 
 PATIENCE = 0.05  # seconds for a peer, before it is suspected of waiting for this process
+BATCH = 256  # brief kernels that are computed in one go
+BRIEF_BYTES = 1 << 20
+
+
+class _Brief(partial):
+    """Work that may be computed some time after it takes effect, as only later tasks could tell."""
+
+    __slots__ = ()
+
+
+def device_work(nbytes: int, function: Callable[..., Any], /, *args: Any) -> Callable[[], Any]:
+    """A task's `run` that touches that many bytes of GPU memory, and nothing that the host can see.
+
+    Small ones are computed in batches: taking turns with Python would empty the processor's caches each time.
+    """
+    return (_Brief if nbytes <= BRIEF_BYTES else partial)(function, *args)
 
 
 @dataclass(slots=True, eq=False)
@@ -82,6 +99,7 @@ class Schedule:
         self.posted: dict[Task, Callable[[], float]] = {}
         self.fault: tuple[Task, Exception] | None = None  # the first kernel that failed
         self.on_end: Callable[[Task], None] | None = None
+        self._due: deque[tuple[Task, Callable[[], Any]]] = deque()  # in the order of their effects
         self._orders = itertools.count()
 
     def submit(self, task: Task) -> Task:
@@ -128,6 +146,18 @@ class Schedule:
             else:
                 self._step()
 
+    def catch_up(self) -> None:
+        """Compute what has taken effect. Call it before anything but a task looks at a GPU's bytes."""
+        if not self._due:
+            return
+        with plain_torch():
+            while self._due:
+                task, run = self._due.popleft()
+                try:
+                    run()
+                except Exception as error:
+                    self.fault = self.fault or (task, error)
+
     def abandon(self, wait: Task) -> None:
         """End a host's wait that an exception has cut short."""
         if wait.end is None and wait.awaits:
@@ -157,6 +187,8 @@ class Schedule:
             task.start += 10 ** random.uniform(-5, -2)
 
     def _step(self) -> None:
+        if self.running[0][2].external:  # while it is still queued, in case of an interrupt
+            self.catch_up()
         end, _, task = heappop(self.running)
         if task.external and task.run:
             del self.unposted[task]
@@ -184,11 +216,11 @@ class Schedule:
         assert run
         if task.settings:
             run = settings.as_they_were(task.settings)(run)
+        self._due.append((task, run))
+        if type(run) is _Brief and len(self._due) < BATCH:
+            return
         try:
-            with plain_torch():
-                run()
-        except Exception as error:
-            self.fault = self.fault or (task, error)
+            self.catch_up()
         except BaseException:  # an interrupt, which must leave the queue able to go on
             if all(other is not task for _, _, other in self.running):
                 self._start(task)
@@ -222,21 +254,21 @@ class Schedule:
 
     def _chain(self, task: Task) -> list[Task]:
         """The waits that put `task` behind a posted task, and then that one. Empty if there is none."""
-        unread: dict[Timeline, Iterator[Task]] = {}
-        read: dict[Timeline, int] = {}  # up to which order
+        return self._search(task, {}, {}) if self.posted else []
 
-        def search(last: Task) -> list[Task]:
-            timeline = last.timeline
-            queue = unread.setdefault(timeline, iter(timeline.tasks))
-            while read.get(timeline, -1) < last.order and (earlier := next(queue, None)):
-                read[timeline] = earlier.order
-                if earlier in self.posted:
-                    return [earlier]
-                if earlier.awaits and earlier.awaits.end is None and (rest := search(earlier.awaits)):
-                    return [earlier, *rest]
-            return []
-
-        return search(task) if self.posted else []
+    def _search(
+        self, last: Task, unread: dict[Timeline, Iterator[Task]], read: dict[Timeline, int]
+    ) -> list[Task]:
+        """`read` says up to which order each timeline has been searched."""
+        timeline = last.timeline
+        queue = unread.setdefault(timeline, iter(timeline.tasks))
+        while read.get(timeline, -1) < last.order and (earlier := next(queue, None)):
+            read[timeline] = earlier.order
+            if earlier in self.posted:
+                return [earlier]
+            if (mark := earlier.awaits) and mark.end is None and (rest := self._search(mark, unread, read)):
+                return [earlier, *rest]
+        return []
 
     def _external_before(self, task: Task) -> Task | None:
         return chain[-1] if (chain := self._chain(task)) else None
@@ -274,6 +306,7 @@ class Schedule:
         return end
 
     def _end_external(self, external: Task, wanted: Task) -> None:
+        self.catch_up()
         chain = self._chain(wanted)
         end = external.start or 0.0
         try:

@@ -14,7 +14,7 @@ from streamschool.trace.frames import current_site
 from streamschool.trace.steps import BLOCKING, Sync
 from streamschool.virtual.machine import costs
 from streamschool.virtual.machine.machine import Machine
-from streamschool.virtual.machine.schedule import Task
+from streamschool.virtual.machine.schedule import Task, device_work
 from streamschool.virtual.machine.tracer import Tracer
 from streamschool.virtual.memory.buffers import (
     buffer_of,
@@ -51,7 +51,8 @@ def copy(machine: Machine, target: torch.Tensor, source: torch.Tensor, non_block
         duration = machine.costs.link_transfer(written.nbytes)
 
     def launch(read: torch.Tensor, touched: Sequence[Touch] = ((source, False), (target, True))) -> Task:
-        task = machine.launch(stream, name, "copy", duration, partial(written.copy_, read), touched)
+        run = (partial(device_work, written.nbytes) if on_host is None else partial)(written.copy_, read)
+        task = machine.launch(stream, name, "copy", duration, run, touched)
         if non_blocking and None in (into, out_of):
             machine.hold_host_memory(task, (written if into is None else read).untyped_storage())
         return task

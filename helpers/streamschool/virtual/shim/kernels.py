@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,18 +15,20 @@ from streamschool.internals.operators import Operator, OpOverload, Touch, descri
 from streamschool.trace.steps import BLOCKING
 from streamschool.virtual.errors import NotModelledError
 from streamschool.virtual.machine.machine import Machine
+from streamschool.virtual.machine.schedule import device_work
 from streamschool.virtual.memory.buffers import Layout, buffer_of, check_overlap, span
 from streamschool.virtual.shim.generators import draw_seed, seeded
 from streamschool.virtual.shim.graphs import capture_operator
 from streamschool.virtual.shim.notes import note_remark
 from streamschool.virtual.shim.rehearsal import Given, New, Outcome, outcome_of, rehearse, replace
 
+T = TypeVar("T")
 Arguments = Sequence[Any]
 Keywords = dict[str, Any]
 _CPU = torch.device("cpu")
 _Generator = torch.Generator  # not the slow stand-in that a block puts there
 _NUMBERS = frozenset({int, float, complex})
-_KEPT_OUTCOMES = 4096
+_KEPT_CALLS = 4096
 _ANY_NUMBERS = re.compile(r"_foreach_\w+|_fused_(adamw?|sgd|adagrad)_|fill_|scalar_tensor")
 _NEEDS_VALUES = re.compile(
     r"_pack_padded_sequence|_linalg_check_errors|_?unique\w*|histogram|_?linalg_eig(vals)?|cholesky"
@@ -34,7 +36,7 @@ _NEEDS_VALUES = re.compile(
 )
 TAKES_CPU_TENSORS = frozenset({"_pack_padded_sequence"})
 
-_outcomes: dict[Hashable, Outcome] = {}
+_learnt: dict[Hashable, Any] = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +111,16 @@ class Lowered:
             lowered.append(value)
         return lowered
 
+    def known(self) -> Any:
+        """What was learnt from an earlier call with the same layouts and options, if anything."""
+        return _learnt.get(tuple(self.key))
+
+    def learn(self, fact: T) -> T:
+        if len(_learnt) >= _KEPT_CALLS:
+            _learnt.clear()
+        _learnt[tuple(self.key)] = fact
+        return fact
+
     def on(self, tensors: Sequence[torch.Tensor]) -> Any:
         """Run it with other plain tensors in the place of the virtual ones."""
         remaining, aliases = iter(tensors), set(map(id, self.aliases))
@@ -138,12 +150,7 @@ def launch(
         return _launch_custom(machine, call, args, kwargs, device)
     if needs_values:
         return _launch_and_wait(machine, call, args, kwargs, device, seed)
-    key = tuple(call.key)
-    outcome = _outcomes.get(key)
-    if outcome is None:
-        if len(_outcomes) >= _KEPT_OUTCOMES:
-            _outcomes.clear()
-        outcome = _outcomes[key] = rehearse(operator.name, call.on, call.layouts)
+    outcome: Outcome = call.known() or call.learn(rehearse(operator.name, call.on, call.layouts))
     if outcome.resized:
         for position, layout in outcome.resized:
             reshape(machine, call.given[position], layout)
@@ -153,15 +160,14 @@ def launch(
         for tensor in call.given:
             if tensor is not result:
                 check_overlap(result, tensor)
-    run: Callable[[], Any] = partial(kernel.call, *call.args, **call.kwargs)
-    if operator.results:
-        run = partial(_store, _targets(outcome.result, result), run)
+    targets = _targets(outcome.result, result) if operator.results else None
+    run = device_work(outcome.work[0], _compute, targets, kernel.call, call.args, call.kwargs)
     duration = machine.costs.kernel(*outcome.work)
     if captured:
         capture_operator(device, operator, (args, kwargs, result), duration, run, kernel.is_random)
         return result
     if seed is not None:
-        run = partial(seeded, seed, run)
+        run = device_work(outcome.work[0], seeded, seed, run)
     touched = _on_device(operator.touched(args, kwargs, result)) if machine.tracer else ()
     stream = machine.current_stream(device)
     machine.launch(stream, operator.name, operator.kind, duration, run, touched)
@@ -197,8 +203,8 @@ def _targets(described: Any, result: Any) -> Any:
     return None
 
 
-def _store(targets: Any, compute: Callable[[], Any]) -> None:
-    _copy_all(targets, compute())
+def _compute(targets: Any, call: Callable[..., Any], args: Arguments, kwargs: Keywords) -> None:
+    _copy_all(targets, call(*args, **kwargs))
 
 
 def _copy_all(targets: Any, values: Any) -> None:
@@ -240,6 +246,7 @@ def _launch_custom(machine: Machine, call: Lowered, args: Arguments, kwargs: Key
         machine.costs.kernel(sum(map(span, call.layouts))),
     )
     machine.stall(machine.launch(stream, operator.name, operator.kind, duration, None, touched))
+    machine.schedule.catch_up()
     if call.kernel.needs_values:
         machine.synchronize(stream, operator.name)
     return _deliver(machine, call, args, kwargs, device, call.aliases, call.on(call.aliases))

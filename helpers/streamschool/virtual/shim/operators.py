@@ -15,13 +15,21 @@ from streamschool.trace.steps import Op, Picks, Site, Wait
 from streamschool.virtual.errors import NotModelledError
 from streamschool.virtual.machine import costs
 from streamschool.virtual.machine.machine import Machine
-from streamschool.virtual.machine.schedule import Task
+from streamschool.virtual.machine.schedule import Task, device_work
 from streamschool.virtual.memory import buffers
-from streamschool.virtual.memory.buffers import FIRST_INDEX, Buffer, buffer_of, device_of, layout_of, raw
+from streamschool.virtual.memory.buffers import (
+    FIRST_INDEX,
+    Buffer,
+    Layout,
+    buffer_of,
+    device_of,
+    layout_of,
+    raw,
+)
 from streamschool.virtual.shim import kernels
 from streamschool.virtual.shim.copies import copy, touch_on_host
 from streamschool.virtual.shim.generators import check_generator, generator_in
-from streamschool.virtual.shim.kernels import Arguments, Keywords, Traits, launch, reshape, traits_of
+from streamschool.virtual.shim.kernels import Arguments, Keywords, Lowered, Traits, launch, reshape, traits_of
 from streamschool.virtual.shim.notes import note_gap
 from streamschool.virtual.shim.refusals import refuse
 from streamschool.virtual.shim.rehearsal import replace
@@ -31,6 +39,7 @@ Handler = Callable[[Machine, Traits, Arguments, Keywords], Any]
 
 HOST = -1
 _META = torch.device("meta")
+_EMPTY_LIKE = traits_of(torch.ops.aten.empty_like.default)
 
 _MASKS = (torch.bool, torch.uint8)
 _ONLY_HOST = frozenset({HOST})
@@ -212,6 +221,17 @@ def _elsewhere(kernel: Traits, args: Arguments, kwargs: Keywords, device: torch.
     return kernel.func(*args, **kwargs | {"device": device})
 
 
+def _layout_made_by(factory: Traits, args: Arguments, kwargs: Keywords) -> Layout:
+    """The meta device is slow to ask, as its kernels are written in Python."""
+    takes_cpu_tensor = isinstance(args[0], torch.Tensor) and not buffer_of(args[0])  # which would be copied
+    call = None if takes_cpu_tensor else Lowered(factory, args, kwargs)
+    if call and (layout := call.known()):
+        return layout
+    if (like := _elsewhere(factory, args, kwargs, _META)).layout != torch.strided:
+        raise NotModelledError("sparse tensors")
+    return call.learn(layout_of(like)) if call else layout_of(like)
+
+
 def _factory(machine: Machine, kernel: Traits, args: Arguments, kwargs: Keywords) -> Any:
     """`empty`, which launches nothing, and the fills. They need no rehearsal, which would touch memory."""
     name = kernel.operator.name
@@ -219,22 +239,18 @@ def _factory(machine: Machine, kernel: Traits, args: Arguments, kwargs: Keywords
         return _resize(machine, kernel, (kwargs["out"], args[0]), {})
     if "out" in kwargs:
         return _launch(machine, kernel, args, kwargs)
-    device = _target(args[0], kwargs)
-    like = _elsewhere(kernel, args, kwargs, kwargs["device"] if device is None else _META)
-    if device is None:
-        return like
-    if like.layout != torch.strided:
-        raise NotModelledError("sparse tensors")
-    tensor = machine.memory.empty(device, layout_of(like))
+    if (device := _target(args[0], kwargs)) is None:
+        return _elsewhere(kernel, args, kwargs, kwargs["device"])
+    tensor = machine.memory.empty(device, _layout_made_by(kernel, args, kwargs))
     if "empty" not in name:
         value = args[-1] if "full" in name else int("ones" in name)
     elif empty_is_filled():
-        value = torch.empty((), dtype=like.dtype).item()
+        value = torch.empty((), dtype=tensor.dtype).item()
     else:
         machine.spend(costs.CALL)
         return tensor
-    torch.scalar_tensor(value, dtype=like.dtype)  # which raises now if the value is out of range
-    run, duration = partial(raw(tensor).fill_, value), machine.costs.kernel(tensor.nbytes)
+    torch.scalar_tensor(value, dtype=tensor.dtype)  # which raises now if the value is out of range
+    run, duration = device_work(tensor.nbytes, raw(tensor).fill_, value), machine.costs.kernel(tensor.nbytes)
     machine.launch(machine.current_stream(device), name, "compute", duration, run, [(tensor, True)])
     return tensor
 
@@ -246,10 +262,9 @@ def _to_copy(machine: Machine, kernel: Traits, args: Arguments, kwargs: Keywords
     if source.is_meta:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
     options = {"dtype": kwargs.get("dtype"), "memory_format": kwargs.get("memory_format")}
-    target = torch.empty_like(raw(source), device=kwargs["device"] if device is None else _META, **options)
     if device is not None:
-        target = machine.memory.empty(device, layout_of(target))
-    elif target.is_meta:
+        target = machine.memory.empty(device, _layout_made_by(_EMPTY_LIKE, (source,), options))
+    elif (target := torch.empty_like(raw(source), device=kwargs["device"], **options)).is_meta:
         return target
     elif non_blocking:
         buffers.pinned(target.zero_())
