@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
@@ -184,9 +183,9 @@ class DeviceMemory:
         types = _subclasses(torch.Tensor)
         self.machine.schedule.catch_up()
         for generation in range(3):  # the young ones are few, and usually hold them all
-            items = gc.get_objects(generation) if self.live else []
-            for tensor in compress(items, map(types.__contains__, map(type, items))):
-                self._bring_home(tensor, storages)
+            for item in gc.get_objects(generation) if self.live else ():
+                if type(item) in types:
+                    self._bring_home(item, storages)
         self.segments.clear()
 
     def _bring_home(self, tensor: torch.Tensor, storages: MutableMapping[Buffer, Any]) -> None:
