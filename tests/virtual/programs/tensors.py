@@ -249,3 +249,9 @@ def a_grad_scaler_skips_an_overflow():
     scaler.step(optimizer)
     scaler.update()
     return scaler.get_scale(), first(weight) == 1
+
+
+@gives([2.0, 1.0])
+def a_solver_takes_pivots():
+    matrix, right = torch.tensor([[2.0, 0], [0, 4]], device="cuda"), torch.full((2, 1), 4.0, device="cuda")
+    return torch.linalg.ldl_solve(*torch.linalg.ldl_factor(matrix), right).flatten().tolist()

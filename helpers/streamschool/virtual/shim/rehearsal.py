@@ -77,7 +77,8 @@ def rehearse(name: str, call: Callable[[list[torch.Tensor]], Any], layouts: Sequ
     """Errors of shape and type are raised here, at the launch, as on CUDA."""
     state = torch.get_rng_state()
     try:
-        for value in 0, 1:  # zeros are good indices but bad divisors
+        # Zeros are good indices but bad divisors. As pivots, they make LAPACK write out of bounds.
+        for value in (1,) if "ldl_solve" in name else (0, 1):
             given = [_stand_in(layout, value) for layout in layouts]
             try:
                 result = call(given)
