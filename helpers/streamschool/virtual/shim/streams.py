@@ -33,7 +33,7 @@ def device_index(device: Any) -> int:
 def timeline_of(stream: Any) -> Timeline:
     if not isinstance(stream, (_BaseStream, torch.cuda.Stream)):
         raise TypeError(f"expected a stream, not {type(stream).__name__}")
-    if not issubclass(type(stream), Stream) or stream.machine is not current_machine():
+    if not isinstance(stream, Stream) or stream.machine is not current_machine():
         raise NotModelledError("a stream that was made outside this virtual_gpus block")
     return stream.timeline
 
