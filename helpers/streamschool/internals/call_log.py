@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import partial, update_wrapper
 from types import FrameType, MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -150,7 +150,7 @@ def install() -> None:
 def _watching(owner: type, name: str, wrapper: Callable[..., Any]) -> Patch:
     """As `wrapping`, but not for subclasses: C++ would take it for their override, and call it for ever."""
     real = getattr(owner, name)
-    wrapped = partial(wrapper, real)
+    wrapped = update_wrapper(partial(wrapper, real), real)  # libraries ask for its name
 
     class Method:
         def __get__(self, instance: object, _: type | None = None) -> Callable[..., Any]:

@@ -1,10 +1,10 @@
-"""Which sends and receives pair up on the old NCCL group."""
+"""Which sends and receives pair up on the old NCCL group, and how its watched methods look."""
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from streamschool import RankError, Ranks
+from streamschool import RankError, Ranks, check
 
 IS_NEW = pytest.mark.skipif(torch.__version__ >= "2.15", reason="a real group is the new kind")
 
@@ -37,3 +37,16 @@ def test_without_device_id_a_batched_send_misses_an_unbatched_receive(ranks):
     ranks.timeout = 6 if ranks.device == "cuda" else 1
     with pytest.raises(RankError, match="timed out"):
         ranks.run(relay, False, [0])
+
+
+def test_a_watched_method_keeps_its_name(ranks):
+    def names(rank, world_size):
+        def of_a_work():
+            (work := dist.all_reduce(torch.ones(1, device="cuda"), async_op=True)).wait()
+            methods = work.wait, work.get_future, dist.group.WORLD.allreduce, dist.Work.wait
+            return [(method.__name__, method.__qualname__.rpartition(".")[2]) for method in methods]
+
+        return of_a_work(), check(of_a_work).result
+
+    expected = [(name, name) for name in ("wait", "get_future", "allreduce", "wait")]
+    assert ranks.run(names) == [(expected, expected)] * 2
