@@ -32,7 +32,10 @@ CASES = {  # how to make the call, and whether the host waits in it
     "a list of pinned downloads": (lambda: download(True, True), False),
     "a pageable download": (lambda: download(False, False), True),
     "a list of pageable downloads": (lambda: download(False, True), True),
+    "equal shapes": (lambda: on_ones(lambda x: x.equal(x + 1)), True),
+    "unequal shapes": (lambda: on_ones(lambda x: x.equal(x[1:])), False),
     "nonzero": (lambda: on_ones(torch.nonzero), True),
+    "singular values": (lambda: on_ones(lambda x: torch.linalg.svdvals(x.view(2, 2))), True),
 }
 
 

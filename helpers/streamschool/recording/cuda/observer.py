@@ -267,16 +267,17 @@ class Observer(OperatorMode):
             if (thread.site or current_site()).source != thread.graph_call.source:
                 self.log.unseen("what the hooks of a CUDA graph do")
             return
-        on_stream, on_host, blocks, first = self.accesses(touched, kind)
+        is_copy = kind == "copy" or name == "_foreach_copy_"
+        on_stream, on_host, blocks, first = self.accesses(touched, "copy" if is_copy else kind)
         device, issued = max(device, first), issued - self.origin
         op = (Notes.OPERATOR, name, kind, thread.host, thread.site or current_site(), returned)
         if device >= 0:
-            lane, is_copy = self.current_stream(device), kind == "copy" or name == "_foreach_copy_"
+            lane = self.current_stream(device)
             self.notes += (*op, lane, issued, on_stream, blocks, inside or None, picks)
             # A copy to pageable memory blocks unseen. Attention's results on the CPU are only its seeds.
             if is_copy and not inside and any(touch.writes for touch in on_host):
                 self.signal("stream_sync", None, lane, Sync.OPERATOR, BLOCKING["copy_"])
-            elif not inside and kind == "copy":
+            elif not inside and is_copy:
                 self._note_aliases(touched)
             issued, picks = returned, None
         else:

@@ -32,7 +32,7 @@ _KEPT_CALLS = 4096
 _ANY_NUMBERS = re.compile(r"_foreach_\w+|_fused_(adamw?|sgd|adagrad)_|fill_|scalar_tensor")
 _NEEDS_VALUES = re.compile(
     r"_pack_padded_sequence|_linalg_check_errors|_?unique\w*|histogram|_?linalg_eig(vals)?|cholesky"
-    r"|_?segment_reduce(_backward)?"
+    r"|_?segment_reduce(_backward)?|_linalg_(svd|eigh)|linalg_(pinv|matrix_exp)|masked_scatter_backward"
 )
 TAKES_CPU_TENSORS = frozenset({"_pack_padded_sequence"})
 

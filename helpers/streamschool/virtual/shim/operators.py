@@ -361,7 +361,15 @@ _PINNING: dict[str, Callable[[torch.Tensor], Any]] = {
     "is_pinned": buffers.is_pinned,
     "_pin_memory": lambda tensor: buffers.pinned(tensor.clone()),
 }
+
+
+def _equal(machine: Machine, kernel: Traits, args: Arguments, kwargs: Keywords) -> Any:
+    """The host waits only if the shapes don't settle it."""
+    return args[0].shape == args[1].shape and _launch(machine, kernel, args, kwargs)
+
+
 _HANDLERS: dict[str, Handler] = {
+    "equal": _equal,
     "is_pinned": lambda *_: False,
     "record_stream": _record_stream,
     **{
